@@ -72,7 +72,9 @@ def imports(elf: bytes) -> set[str]:
 
 
 def stubs(names: Iterable[str]) -> str:
-    return "".join(f'__attribute__((visibility("default"))) long {name}(void) {{ return 0; }}\n' for name in sorted(names))
+    return "".join(
+        f'__attribute__((visibility("default"))) long {name}(void) {{ return 0; }}\n' for name in sorted(names)
+    )
 
 
 def torch_stubs(package: Path) -> dict[str, str]:
