@@ -1,0 +1,190 @@
+"""Compare the traces that a guest recorded with what its jobs say they did.
+
+Usage: judge.py RESULTS ARCH KERNEL CASE...
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+Row = dict[str, Any]
+# The legacy object may mark a stack as cut, but never before this many frames of a language.
+LEGACY_MINIMUM_FRAMES = 8
+
+
+class Wrong(Exception):
+    """The trace and the job disagree."""
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise Wrong(problem)
+
+
+def require_equal(what: str, traced: object, expected: object) -> None:
+    require(traced == expected, f"{what}:\n    traced   {traced}\n    expected {expected}")
+
+
+def table(trace: Path, name: str, order: str) -> list[Row]:
+    result = duckdb.execute(f"FROM read_parquet(?) ORDER BY {order}", [f"{trace}/{name}/**/*.parquet"])
+    columns = [column[0] for column in result.description]
+    return [dict(zip(columns, row, strict=True)) for row in result.fetchall()]
+
+
+@dataclass
+class Case:
+    job: str
+    legacy: bool
+    expected: list[Row]
+    facts: Row
+    events: list[Row]
+    stacks: dict[int, list[Row]]
+
+    @classmethod
+    def load(cls, directory: Path) -> Case:
+        for program in ["job", "tracer"]:
+            require_equal(f"the {program}'s exit status", (directory / f"{program}.status").read_text().strip(), "0")
+        job, _, bpf = directory.name.split(".")
+        *expected, facts = map(json.loads, (directory / "record.jsonl").read_text().splitlines())
+        require(expected, "the job recorded no event")
+        stacks = defaultdict(list)
+        for frame in table(directory / "trace", "stacks", "stack_id, depth"):
+            stacks[frame["stack_id"]].append(frame)
+        return cls(job, bpf == "legacy", expected, facts, table(directory / "trace", "events", "seq"), stacks)
+
+
+def check_order(events: list[Row]) -> None:
+    """Time runs forwards in each thread, and each free ends the block that was live at its address."""
+    latest: dict[int, int] = {}
+    live: dict[tuple[str, int], Row] = {}
+    for event in events:
+        require(event["kind"] != "gap", f"events were lost: {event}")
+        require(event["ts_ns"] >= latest.get(event["tid"], 0), f"time runs backwards at {event}")
+        latest[event["tid"]] = event["ts_ns"]
+        key = event["layer"], event["address"]
+        if event["kind"] == "alloc":
+            require(key not in live, f"an address is allocated twice: {event}")
+            live[key] = event
+        elif event["kind"] == "free":
+            require(key in live, f"a free has no allocation: {event}")
+            require_equal("the block of a free", event["block_id"], live.pop(key)["block_id"])
+
+
+def check_frames(case: Case, language: str, traced: list[Any], expected: list[Any], cut: bool) -> None:
+    if cut and case.legacy:
+        expected = expected[: max(len(traced), LEGACY_MINIMUM_FRAMES)]
+    require_equal(f"the {language} stack", traced, expected)
+
+
+def check_stack(case: Case, event: Row, expected: Row) -> None:
+    frames = case.stacks.get(event["stack_id"])
+    require(frames, f"an allocation has no stack: {event}")
+    cut = any(frame["cut"] for frame in frames)
+    require(case.legacy or not cut, f"a stack is cut: {frames[-1]}")
+    require_equal("the depths of a stack", [frame["depth"] for frame in frames], list(range(len(frames))))
+    names = [frame["function"] or "" for frame in frames]
+    if event["layer"] == "driver":
+        require_equal("the innermost frame", names[0], expected["api"])
+
+    if "native" in expected:
+        # What lies beyond the job's own chain is glibc's start-up code.
+        callers = frames[1 : 1 + len(expected["native"])]
+        traced = [[frame["function"], Path(frame["file"] or "").name, frame["line"]] for frame in callers]
+        check_frames(case, "native", traced, [[name, "job.c", line] for name, line in expected["native"]], cut)
+
+    python = [frame for frame in frames if frame["lang"] == "python"]
+    traced = [[frame["function"], frame["file"], frame["line"]] for frame in python]
+    check_frames(case, "Python", traced, expected.get("python", []), cut)
+    if python:
+        bridge = "ffi_call" if case.job == "python" else "at::_ops::empty_memory_format::"
+        inner, outer = names[: python[0]["depth"]], names[python[-1]["depth"] :]
+        require(any(bridge in name for name in inner), f"{bridge} is not inside the Python frames: {names}")
+        if not cut and event["tid"] == event["pid"]:
+            require("Py_RunMain" in outer, f"Py_RunMain is not outside the Python frames: {names}")
+
+
+def check_event(case: Case, event: Row, expected: Row) -> None:
+    columns = {name: value for name, value in expected.items() if name not in ("native", "python")}
+    require_equal("an event", {name: event[name] for name in columns}, columns)
+    if event["kind"] != "free":
+        check_stack(case, event, expected)
+
+
+def check_every_event(case: Case) -> None:
+    """The trace holds the job's events, in each thread's order, and no others."""
+    events = [event for event in case.events if event["kind"] in ("alloc", "free", "alloc_failed")]
+    for tid in sorted({event["tid"] for event in events + case.expected}):
+        traced = [event for event in events if event["tid"] == tid]
+        expected = [event for event in case.expected if event["tid"] == tid]
+        for pair in zip(traced, expected, strict=False):
+            check_event(case, *pair)
+        require_equal(f"the number of events in thread {tid}", len(traced), len(expected))
+
+
+def check_torch(case: Case) -> None:
+    """The totals equal PyTorch's own, and the job's marked requests have the right stacks."""
+
+    def select(layer: str, kind: str) -> list[Row]:
+        rows = [event for event in case.events if (event["layer"], event["kind"]) == (layer, kind)]
+        return [event for event in rows if event["space"] == "device"]
+
+    traced = {
+        "pool_allocs": len(select("pool", "alloc")),
+        "pool_frees": len(select("pool", "free")),
+        "pool_failures": len(select("pool", "alloc_failed")),
+    }
+    for layer in ["pool", "driver"]:
+        traced[f"{layer}_bytes_allocated"] = sum(event["size"] for event in select(layer, "alloc"))
+        traced[f"{layer}_bytes_freed"] = sum(event["size"] for event in select(layer, "free"))
+    require(all(case.facts["memory_stats"].values()), f"the job left a counter at zero: {case.facts}")
+    require_equal("memory_stats()", traced, case.facts["memory_stats"])
+    # Each marked request is the job's last of its kind.
+    for expected in case.expected:
+        check_event(case, select("pool", expected["kind"])[-1], expected)
+
+
+def judge(directory: Path) -> str:
+    case = Case.load(directory)
+    if case.job == "c-pac":
+        require(
+            case.facts["signs_return_addresses"], "the guest does not sign return addresses, so this proves nothing"
+        )
+    check_order(case.events)
+    (check_torch if case.job == "torch" else check_every_event)(case)
+    cut = sum(any(frame["cut"] for frame in frames) for frames in case.stacks.values())
+    return f"{len(case.events)} events, {len(case.stacks)} stacks, {cut} marked as cut"
+
+
+def main() -> None:
+    if len(sys.argv) < 5:
+        sys.exit(__doc__)
+    results, arch, kernel, cases = Path(sys.argv[1]), sys.argv[2], sys.argv[3], sys.argv[4:]
+    if not (results / "kernel").exists():
+        sys.exit("the guest wrote no results; its console output is above")
+    booted_arch, release = ((results / name).read_text().strip() for name in ["arch", "kernel"])
+    if booted_arch != arch or not release.startswith(f"{kernel}."):
+        sys.exit(f"the guest ran Linux {release} on {booted_arch}, not {kernel} on {arch}")
+
+    failures = 0
+    for name in cases:
+        try:
+            print(f"ok     {name}: {judge(results / name)}")
+        except (Wrong, OSError, ValueError, duckdb.Error) as problem:
+            failures += 1
+            print(f"WRONG  {name}: {problem}")
+            for log in sorted((results / name).glob("*.log")):
+                for line in log.read_text(errors="replace").splitlines()[-5:]:
+                    print(f"    {log.name}: {line[:300]}")
+    print(f"Linux {release} on {arch}: {len(cases) - failures} of {len(cases)} traces are right")
+    sys.exit(1 if failures else 0)
+
+
+if __name__ == "__main__":
+    main()
