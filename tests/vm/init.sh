@@ -5,6 +5,7 @@
 /bin/busybox --install -s
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
+echo root:x:0:0::/tmp:/bin/sh >/etc/passwd
 export PATH=/usr/bin:/bin:/usr/sbin:/sbin HOME=/tmp
 
 # Waits for a line that starts with $1 in the file $2, for as long as process $3 lives.

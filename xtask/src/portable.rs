@@ -71,7 +71,8 @@ impl Portable {
         let compiler = arch.c_compiler()?;
         let sysroot = Sysroot::install(arch)?;
         let target = format!("{arch}-unknown-linux-gnu");
-        let build_dir = target_dir().join("portable");
+        // Build scripts watch RUSTC_BOOTSTRAP, so in one directory each architecture's build would undo the other's.
+        let build_dir = target_dir().join(format!("portable-{arch}"));
 
         let mut flags = vec![format!("-Clinker={compiler}")];
         flags.extend(sysroot.link_flags().iter().map(|flag| format!("-Clink-arg={flag}")));
