@@ -1,0 +1,73 @@
+//! All that is known about vendor APIs and framework pools: where to probe, what to capture, and what it means.
+
+pub mod api;
+pub mod autograd;
+pub mod cann;
+mod probe;
+pub mod torch_npu;
+
+use std::path::Path;
+
+use memscope_symbols::{ElfError, ElfFile, SymbolTable, disassemble::entry_probe_address};
+pub use probe::{DeviceId, Observation, Probe, Role};
+
+/// Names of the libraries that usually hold something to probe, for finding them before they are loaded. Once a
+/// process has loaded a file, only its symbols count.
+pub fn is_usual_library(name: &str) -> bool {
+    cann::LIBRARIES.iter().chain([&torch_npu::LIBRARY, &autograd::LIBRARY]).any(|library| name.starts_with(library))
+}
+
+/// Where those libraries are under a Python `site-packages`.
+pub const PACKAGE_DIRECTORIES: [&str; 2] = ["torch_npu/lib", "torch/lib"];
+
+/// What one file has to probe.
+#[derive(Debug, Default)]
+pub struct Findings {
+    /// Sites that give memory back come first, so that attaching in this order misses the free of no block that it
+    /// saw allocated.
+    pub probes: Vec<Probe>,
+    /// It defines the vendor's functions only for linkers to see, and they do nothing. It has no probes.
+    pub is_link_stub: bool,
+    /// What was looked for in it and cannot be probed.
+    pub problems: Vec<torch_npu::LocateError>,
+}
+
+/// Looks for every known API and pool in `file`, which a process knows as `path`.
+pub fn inspect(file: &ElfFile, path: &Path) -> Result<Findings, ElfError> {
+    let mut findings = Findings::default();
+    let mut is_torch_npu = path.file_name().is_some_and(|name| name == torch_npu::LIBRARY);
+    let mut visit = |symbol: memscope_symbols::Symbol<'_>| {
+        if !(symbol.is_function && symbol.is_global) {
+            return;
+        }
+        is_torch_npu |= symbol.name == torch_npu::ANCHOR.as_bytes();
+        let role = cann::api_named(symbol.name).map(Role::Api);
+        let role = role.or_else(|| autograd::starts_backward(symbol.name).then_some(Role::Backward));
+        // Aliases share an address, which must be probed once.
+        if let Some(role) = role.filter(|_| findings.probes.iter().all(|probe| probe.function != symbol.address)) {
+            let address = entry_probe_address(file, symbol.address);
+            findings.probes.push(Probe { address, function: symbol.address, role });
+        }
+    };
+    file.for_each_symbol(SymbolTable::Exported, &mut visit)?;
+    // A program that was linked with the static libascendcl.a exports nothing.
+    if file.section_range(".interp").is_some() {
+        file.for_each_symbol(SymbolTable::Full, &mut visit)?;
+    }
+    findings.probes.retain(|probe| file.offset_of(probe.address).is_ok_and(|at| file.code_address_of(at).is_some()));
+
+    if cann::is_stub_path(path) && findings.probes.iter().any(|probe| matches!(probe.role, Role::Api(_))) {
+        return Ok(Findings { is_link_stub: true, ..Findings::default() });
+    }
+    if is_torch_npu {
+        match torch_npu::locate(file) {
+            Ok(pool) => {
+                findings.probes.extend(pool.probes);
+                findings.problems.extend(pool.problems);
+            }
+            Err(problem) => findings.problems.push(problem),
+        }
+    }
+    findings.probes.sort_by_key(|probe| !probe.role.gives_back());
+    Ok(findings)
+}

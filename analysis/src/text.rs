@@ -1,0 +1,201 @@
+//! The summary as text for a terminal.
+
+use std::{
+    collections::BTreeMap,
+    fmt::{self, Display, Formatter, Write as _},
+};
+
+use crate::{Location, summary::*};
+
+const TOP_LINES: usize = 10;
+const NOTICES_OF_A_KIND: usize = 3;
+const COMMAND_CHARACTERS: usize = 100;
+
+/// A size in binary units.
+pub struct Bytes(pub u64);
+
+impl Display for Bytes {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+        let power = self.0.max(1).ilog(1024);
+        let (amount, decimals) = (self.0 as f64 / 1024f64.powi(power as i32), usize::from(power > 0));
+        f.pad(&format!("{amount:.decimals$} {}", UNITS[power as usize]))
+    }
+}
+
+/// Text from a target, with everything escaped that a terminal would act on rather than show.
+pub struct Printable<'a>(pub &'a str);
+
+impl Printable<'_> {
+    /// Whether `character` must be escaped: controls, and marks that reorder or break a line.
+    pub fn is_unsafe(character: char) -> bool {
+        character.is_control()
+            || matches!(character, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    }
+}
+
+impl Display for Printable<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| if Self::is_unsafe(c) { c.escape_default().fmt(f) } else { f.write_char(c) })
+    }
+}
+
+struct Counted(u64, &'static str);
+
+impl Display for Counted {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}{}", self.0, self.1, if self.0 == 1 { "" } else { "s" })
+    }
+}
+
+impl Display for Location {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match (&self.file, &self.function) {
+            (None, None) => return f.write_str("(no stack)"),
+            (file, _) => Printable(file.as_deref().unwrap_or("?")).fmt(f)?,
+        }
+        self.line.iter().try_for_each(|line| write!(f, ":{line}"))?;
+        self.function.iter().try_for_each(|function| write!(f, " in {}", Printable(function)))?;
+        self.node.iter().try_for_each(|node| write!(f, " ({})", Printable(node)))
+    }
+}
+
+impl Display for Summary {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let seconds = self.duration_ns as f64 / 1e9;
+        write!(f, "{} in {seconds:.1} s, {} lost", Counted(self.events, "event"), self.lost_events)?;
+        if self.lost_stacks > 0 {
+            write!(f, "; {} dropped to keep up", Counted(self.lost_stacks, "stack"))?;
+        }
+        if self.cut_stacks > 0 {
+            write!(f, "; {} cut short", Counted(self.cut_stacks, "stack"))?;
+        }
+        writeln!(f, ".")?;
+        if !self.finished {
+            writeln!(f, "The recording is still running or did not end cleanly, so its last seconds are missing.")?;
+        }
+        if self.lost_events > 0 {
+            writeln!(
+                f,
+                "Bytes marked \"may be freed\" are older than a lost event. A larger --buffer-size loses fewer."
+            )?;
+        }
+        let mut seen = BTreeMap::<&str, usize>::new();
+        for notice in &self.notices {
+            let count = seen.entry(&notice.code).or_default();
+            *count += 1;
+            if *count <= NOTICES_OF_A_KIND {
+                writeln!(f, "Note: {}", Printable(&notice.message))?;
+            }
+        }
+        for (code, count) in seen.into_iter().filter(|(_, count)| *count > NOTICES_OF_A_KIND) {
+            writeln!(f, "Note: {} more `{}` notes are in the trace.", count - NOTICES_OF_A_KIND, Printable(code))?;
+        }
+        self.processes.iter().try_for_each(|process| process.fmt(f))
+    }
+}
+
+impl Display for ProcessSummary {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let command = self.command.as_deref().unwrap_or("?");
+        let end = command.char_indices().nth(COMMAND_CHARACTERS).map_or(command.len(), |(end, _)| end);
+        write!(f, "\npid {}: {}{}", self.pid, Printable(&command[..end]), if end < command.len() { "…" } else { "" })?;
+        self.container_id.iter().try_for_each(|id| write!(f, " (container {:.12})", Printable(id).to_string()))?;
+        writeln!(f)?;
+        if self.devices.is_empty() && self.failures.is_empty() && self.unmatched_frees == 0 {
+            return writeln!(f, "  No allocation was seen.");
+        }
+        if self.attached_late {
+            writeln!(f, "  Attached late: memory from before then has no line, and only pool totals count it.")?;
+        }
+        if self.exited {
+            writeln!(f, "  It has exited: \"live\" is what it had not freed by then.")?;
+        }
+        if self.unmatched_frees > 0 {
+            let blocks = Counted(self.unmatched_frees, "driver block");
+            writeln!(f, "  It freed {blocks} of unknown size, whose allocation is not in the trace.")?;
+        }
+        self.devices.iter().try_for_each(|device| device.fmt(f))?;
+        if !self.failures.is_empty() {
+            writeln!(f, "\n  Failed allocations (a pool retries those of the driver)")?;
+            writeln!(f, "    {:>10} {:>10} {:>8}  where", "largest", "layer", "count")?;
+        }
+        for FailureSummary { layer, location, count, largest_bytes, .. } in self.failures.iter().take(TOP_LINES) {
+            writeln!(f, "    {:>10} {layer:>10} {count:>8}  {location}", Bytes(*largest_bytes))?;
+        }
+        Ok(())
+    }
+}
+
+impl Display for DeviceSummary {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let title = match (self.space, self.device) {
+            ("host", _) => "Pinned host memory".to_owned(),
+            (_, Some(device)) => format!("Device {device}"),
+            (_, None) => "Unknown device".to_owned(),
+        };
+        writeln!(f, "\n  {title:<32} {:>10} {:>10}", "live", "peak")?;
+        for layer in &self.layers {
+            for part in &layer.parts {
+                let name = Printable(part.name.as_deref().unwrap_or("(no module)")).to_string();
+                write!(
+                    f,
+                    "    {:<7}{name:<23} {:>10} {:>10}",
+                    layer.layer,
+                    Bytes(part.live_bytes),
+                    Bytes(part.peak_bytes)
+                )?;
+                part.reserved_bytes.iter().try_for_each(|bytes| write!(f, "  of {} reserved", Bytes(*bytes)))?;
+                writeln!(f)?;
+            }
+            if layer.parts.len() > 1 {
+                writeln!(
+                    f,
+                    "    {:<7}{:<23} {:>10} {:>10}",
+                    layer.layer,
+                    "all",
+                    Bytes(layer.live_bytes),
+                    Bytes(layer.peak_bytes)
+                )?;
+            }
+        }
+        for layer in &self.layers {
+            let holds_pool = layer.layer == "driver" && self.layers.len() > 1;
+            let remark = if holds_pool { " (includes the pool's segments)" } else { "" };
+            writeln!(f, "\n    Top lines, {} layer{remark}", layer.layer)?;
+            top_lines(f, layer)?;
+        }
+        Ok(())
+    }
+}
+
+fn top_lines(f: &mut Formatter<'_>, layer: &LayerSummary) -> fmt::Result {
+    writeln!(f, "    {:>10} {:>10} {:>8}  where", "live", "at peak", "blocks")?;
+    let (top, rest) = layer.lines.split_at(layer.lines.len().min(TOP_LINES));
+    for line in top {
+        write!(
+            f,
+            "    {:>10} {:>10} {:>8}  {}",
+            Bytes(line.bytes),
+            Bytes(line.bytes_at_peak),
+            line.blocks,
+            line.location
+        )?;
+        if line.uncertain_bytes > 0 {
+            write!(f, " [{} may be freed]", Bytes(line.uncertain_bytes))?;
+        }
+        writeln!(f)?;
+    }
+    if !rest.is_empty() {
+        let sum = |field: fn(&LineSummary) -> u64| rest.iter().map(field).fold(0, u64::saturating_add);
+        let (bytes, at_peak) = (Bytes(sum(|line| line.bytes)), Bytes(sum(|line| line.bytes_at_peak)));
+        let others = Counted(rest.len() as u64, "more line");
+        writeln!(f, "    {bytes:>10} {at_peak:>10} {:>8}  ({others})", sum(|line| line.blocks))?;
+    }
+    match layer.parts.iter().map(|part| part.untraced_bytes).fold(0, u64::saturating_add) {
+        0 => Ok(()),
+        untraced => {
+            writeln!(f, "    {:>10} {:>10} {:>8}  (allocated before the attach, or in a gap)", Bytes(untraced), "", "")
+        }
+    }
+}

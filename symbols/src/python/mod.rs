@@ -1,0 +1,10 @@
+//! CPython: recognising an interpreter, and making sense of what the kernel side copied from it.
+
+mod code;
+mod interpreter;
+mod lines;
+mod versions;
+
+pub use code::Code;
+pub use interpreter::{Interpreter, UnsupportedPython};
+pub use versions::{VERSIONS, Version};
