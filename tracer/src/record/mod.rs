@@ -1,0 +1,234 @@
+//! A recording, from its options to its summary.
+
+mod collector;
+mod decode;
+mod journal;
+mod namer;
+mod prober;
+mod raw_stack;
+mod scribe;
+mod start;
+mod subject;
+mod tracker;
+
+use std::{
+    io::{self, IsTerminal as _},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::{Duration, Instant, SystemTime},
+};
+
+use anyhow::{Context as _, Result, anyhow};
+use memscope_common::Settings;
+use memscope_ledger::{Named as _, Recording};
+use memscope_store::TraceWriter;
+pub use prober::danger;
+pub use start::{list, no_runtime};
+
+use self::{
+    collector::Collector,
+    journal::Journal,
+    prober::{Policy, Prober},
+    scribe::{Scribe, StatusStyle},
+    tracker::Tracker,
+};
+use crate::{
+    bpf::{Kernel, Resident, seccomp},
+    cli::{CallStack, ProbeScope, RecordOptions},
+    host::{
+        caller,
+        clock::{self, WallClock},
+        feed::Feed,
+        process,
+        signals::Signals,
+    },
+    target::{Root, launch::Running},
+    terminal,
+};
+
+/// As a shell says it.
+const COMMAND_NOT_FOUND: u8 = 127;
+const COMMAND_CANNOT_RUN: u8 = 126;
+
+pub fn run(options: RecordOptions) -> Result<ExitCode> {
+    let mut pids = options.pid.iter().map(|&pid| process::find(pid)).collect::<Result<Vec<u32>>>()?;
+    pids.sort_unstable();
+    pids.dedup();
+    let own_root = Root::of(std::process::id()).context("cannot read /proc; mount it")?;
+    let setting = options.command.first().map(|_| start::command_setting(&options, own_root.clone())).transpose()?;
+    if let (Some(setting), Some(program)) = (&setting, options.command.first().map(Path::new))
+        && setting.find_program(program).is_none()
+    {
+        terminal::line(format_args!("error: {}: command not found; give its full path", program.display()));
+        return Ok(COMMAND_NOT_FOUND.into());
+    }
+
+    let mut signals = Signals::watch()?;
+    let (mut collector, mut resident) = prepare(&options, own_root)?;
+    let held = match &setting {
+        Some(setting) => Some(start::launch(collector.tracker(), setting, &options, &signals)?),
+        None => start::attach(collector.tracker(), &pids, &options).map(|()| None)?,
+    };
+    let output = options.output.clone().unwrap_or_else(default_output);
+    let scribe = open_trace(&output, &options, collector.tracker().journal.clock)?;
+    let targets = collector.tracker().running_pids();
+    targets.iter().try_for_each(|&pid| collector.tracker().follow(pid))?;
+    terminal::line(format_args!("tracing {} into {}; Ctrl-C stops it", start::list(&targets), output.display()));
+
+    let mut command = match held.map(|held| held.release()).transpose() {
+        Ok(command) => command,
+        Err(error) => {
+            terminal::line(format_args!("error: cannot run the command: {error}; check that it is an executable file"));
+            scribe.finish()?;
+            return Ok(
+                if error.kind() == io::ErrorKind::NotFound { COMMAND_NOT_FOUND } else { COMMAND_CANNOT_RUN }.into()
+            );
+        }
+    };
+    // Busy targets would otherwise starve the one thread that empties the kernel's buffer.
+    let _ = rustix::process::setpriority_process(None, -10);
+    collect(&mut collector, &scribe, &mut resident, &mut signals, command.as_mut(), options.duration);
+
+    let result = finish(collector, scribe, &pids, &options);
+    let Some(mut command) = command else { return result };
+    let own_code = result.inspect_err(|error| terminal::line(format_args!("error: {error:#}")));
+    Ok(match wait(&mut command, &mut signals) {
+        0 if own_code.is_err() => ExitCode::FAILURE,
+        code => code.into(),
+    })
+}
+
+fn prepare(options: &RecordOptions, own_root: Root) -> Result<(Collector, Resident)> {
+    let CallStack { native, python } = options.call_stack;
+    let settings = Settings {
+        // Frames are seldom over 2 KiB each, and the interpreter may have one of its own under each Python frame.
+        native_pages: if native == 0 { 0 } else { native.div_ceil(2).saturating_add(2).min(32) },
+        python_frames: (python * 2 + u32::from(python != 0)).min(crate::cli::MAX_PYTHON_FRAMES),
+        follow: (!options.no_follow).into(),
+        ..Settings::default()
+    };
+    let Kernel { programs, control, buffers, rest, .. } =
+        Kernel::load(options.system.bpf, options.buffer_size, settings)?;
+    let returns_are_safe = seccomp::returns_are_safe(&programs)?;
+    let feed = Feed::open()?;
+    let mut journal = Journal::new(WallClock::new());
+    let usual_scope = if options.command.is_empty() { ProbeScope::Process } else { ProbeScope::Library };
+    let mut scope = options.probe_scope.unwrap_or(usual_scope);
+    if scope == ProbeScope::Library && !returns_are_safe {
+        scope = ProbeScope::Process;
+        let message = "on this kernel a return probe kills a process under seccomp, so only the targets are probed, and \
+                       a new child is unseen for a moment; update the kernel";
+        journal.warn(None, "probe_scope", message);
+    }
+    let policy = Policy { scope, layers: options.layers.clone(), call_stack: options.call_stack, returns_are_safe };
+    let tracker = Tracker::new(control, Prober::new(programs, policy), journal, own_root);
+    Ok((Collector::new(buffers, feed, tracker, options.system.driver_proc.clone()), rest))
+}
+
+fn default_output() -> PathBuf {
+    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    format!("memscope-{}-{}", time.replace(['-', ':', 'Z'], "").replace('T', "-"), std::process::id()).into()
+}
+
+fn open_trace(output: &Path, options: &RecordOptions, clock: WallClock) -> Result<Scribe> {
+    let system = rustix::system::uname();
+    let layers: Vec<_> = options.layers.iter().map(|layer| layer.name()).collect();
+    let CallStack { native, python } = options.call_stack;
+    let recording = Recording {
+        ts_ns: clock.at(clock::now()),
+        end_ts_ns: None,
+        host: system.nodename().to_string_lossy().into(),
+        kernel: system.release().to_string_lossy().into(),
+        architecture: std::env::consts::ARCH.into(),
+        tool_version: env!("CARGO_PKG_VERSION").into(),
+        options: format!("layers={} c={native} python={python} follow={}", layers.join(","), !options.no_follow).into(),
+    };
+    let writer = TraceWriter::create(output, caller::owner(), recording.clone())?;
+    let has_terminal = io::stderr().is_terminal() && options.command.is_empty();
+    let style = if has_terminal { StatusStyle::Live } else { StatusStyle::Occasional };
+    Ok(Scribe::start(writer, recording, clock, python, style))
+}
+
+/// Records until the time is up, the last target has gone, a signal says so or the trace cannot be written.
+fn collect(
+    collector: &mut Collector,
+    scribe: &Scribe,
+    resident: &mut Resident,
+    signals: &mut Signals,
+    mut command: Option<&mut Running>,
+    duration: Option<Duration>,
+) {
+    const LINGERING: Duration = Duration::from_secs(2);
+    let started = Instant::now();
+    let (mut was_asked_to_stop, mut command_ended, mut has_explained) = (false, None, false);
+    while collector.round(scribe)
+        && !collector.tracker().is_idle()
+        && duration.is_none_or(|limit| started.elapsed() < limit)
+    {
+        resident.flush_log();
+        for signal in signals.pending() {
+            was_asked_to_stop |= signal.asks_to_stop();
+            command.iter_mut().for_each(|command| command.forward(&signal));
+        }
+        // A command decides for itself what a signal means.
+        if command.as_mut().is_some_and(|command| command.exit_code().is_none()) {
+            continue;
+        }
+        if was_asked_to_stop {
+            break;
+        }
+        if command.is_some() && !has_explained && command_ended.get_or_insert_with(Instant::now).elapsed() > LINGERING {
+            let children = start::list(&collector.tracker().running_pids());
+            terminal::line(format_args!(
+                "memscope-trace: the command has exited and left {children} running; Ctrl-C stops recording"
+            ));
+            has_explained = true;
+        }
+    }
+}
+
+fn finish(mut collector: Collector, scribe: Scribe, pids: &[u32], options: &RecordOptions) -> Result<ExitCode> {
+    collector.stop()?;
+    let events = collector.interpreter.events;
+    let mut tracker = collector.interpreter.tracker;
+    for &pid in pids {
+        if let Some((subject, _, journal)) = tracker.subject_at(pid, clock::now()).filter(|_| events == 0) {
+            subject.announce(journal);
+        }
+    }
+    let problem = (!tracker.has_seen_runtime).then(|| match pids {
+        [] => {
+            "the command loaded no CANN library; if a process that it did not start does the work, give that one's pid"
+                .into()
+        }
+        pids => start::no_runtime(pids, options.no_follow),
+    });
+    let when = (clock::now(), None);
+    if let Some(problem) = &problem {
+        tracker.journal.note(when, None, "no_runtime", problem);
+    } else if events == 0 {
+        let message = "nothing was allocated or freed in the layers traced: the job was idle, or its pool was warm and made \
+                       no driver call; record for longer, with --layers driver,pool";
+        tracker.journal.note(when, None, "no_events", message);
+    }
+    scribe.send(tracker.journal.take_ready());
+
+    let links = tracker.prober.into_links();
+    log::debug!("removing {} links", links.len());
+    let removing = std::thread::spawn(move || links.remove());
+    let printed = scribe.finish().and_then(|summary| terminal::print(|out| write!(out, "{summary}")));
+    let _ = removing.join();
+    printed?;
+    problem.filter(|_| !pids.is_empty()).map_or(Ok(ExitCode::SUCCESS), |problem| Err(anyhow!(problem)))
+}
+
+/// The recording may end before the command does.
+fn wait(command: &mut Running, signals: &mut Signals) -> u8 {
+    loop {
+        signals.pending().for_each(|signal| command.forward(&signal));
+        match command.exit_code() {
+            Some(code) => return code,
+            None => std::thread::sleep(Duration::from_millis(20)),
+        }
+    }
+}
