@@ -103,9 +103,10 @@ def check_stack(case: Case, event: Row, expected: Row) -> None:
     traced = [[frame["function"], frame["file"], frame["line"]] for frame in python]
     check_frames(case, "Python", traced, expected.get("python", []), cut)
     if python:
-        bridge = "ffi_call" if case.job == "python" else "at::_ops::empty_memory_format::"
-        inner, outer = names[: python[0]["depth"]], names[python[-1]["depth"] :]
-        require(any(bridge in name for name in inner), f"{bridge} is not inside the Python frames: {names}")
+        inner, outer = frames[: python[0]["depth"]], names[python[-1]["depth"] :]
+        # libffi's frames have no names: its one exported function ends in a tail call.
+        column, bridge = ("object", "/libffi.so") if case.job == "python" else ("function", "empty_memory_format::")
+        require(any(bridge in (frame[column] or "") for frame in inner), f"no {bridge} below Python: {names}")
         if not cut and event["tid"] == event["pid"]:
             require("Py_RunMain" in outer, f"Py_RunMain is not outside the Python frames: {names}")
 
@@ -171,6 +172,11 @@ def main() -> None:
     booted_arch, release = ((results / name).read_text().strip() for name in ["arch", "kernel"])
     if booted_arch != arch or not release.startswith(f"{kernel}."):
         sys.exit(f"the guest ran Linux {release} on {booted_arch}, not {kernel} on {arch}")
+
+    # Otherwise a silent fall-back would leave the legacy object tested twice and the modern one not at all.
+    doctor = (results / "doctor.txt").read_text()
+    if "the modern programs" not in doctor:
+        sys.exit(f"the tracer does not choose its modern BPF object on Linux {release}:\n{doctor}")
 
     failures = 0
     for name in cases:

@@ -52,7 +52,8 @@ def main() -> None:
     protocol.wait_for_tracer()
     Cache()
     sum(batches())
-    recurse(8)
+    # Deep enough that the kernel side needs several tail calls to walk it.
+    recurse(50)
     # C calls back into Python, so that the two kinds of frame alternate.
     sorted([512, 256], key=use_briefly)
     thread = threading.Thread(target=worker)
