@@ -122,6 +122,9 @@ impl PythonLayout {
 pub struct Followed {
     /// Where the main thread's stack ends, or 0.
     pub main_stack_end: u64,
+    /// Nonzero if it has probes of its own, so that those for every user of a library must pass it by. A child
+    /// does not inherit this.
+    pub has_own_probes: u64,
     /// How to walk its Python frames.
     pub python: PythonLayout,
 }

@@ -8,6 +8,9 @@ pub const VALUES: usize = 6;
 /// How many sites one tracer can describe.
 pub const MAX_SITES: u32 = 4096;
 
+/// Added to a site's id in a probe that is attached for every user of a library.
+pub const FOR_EVERY_USER: u32 = 1 << 16;
+
 /// Stands for the site's id in `enter_numbered`, which is loaded once per site where the kernel has no cookies.
 pub const SITE_ID_PLACEHOLDER: i32 = 0x5173_1d00;
 

@@ -2,7 +2,7 @@
 //! such as API, runtime, driver gives one event.
 
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_ktime_get_ns};
-use memscope_common::{Capture, EventRecord, Header, Operand, Site};
+use memscope_common::{Capture, EventRecord, FOR_EVERY_USER, Header, Operand, Site};
 
 use crate::{
     maps::{self, SITES, Thread},
@@ -123,6 +123,10 @@ fn report_side_effect(hit: Hit, thread: &mut Thread) {
 pub fn enter(hit: Hit, id: u32) -> Option<()> {
     let (pid, tid) = tasks::ids(&maps::settings()?.kernel);
     let process = tasks::followed(pid)?;
+    if id & FOR_EVERY_USER != 0 && process.has_own_probes != 0 {
+        return None;
+    }
+    let id = id & !FOR_EVERY_USER;
     let site = SITES.get(id)?;
     let Some(thread) = maps::thread_or_new() else {
         log!(hit, "no room for the state of thread {}", tid);

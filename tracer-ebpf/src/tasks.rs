@@ -52,7 +52,7 @@ pub fn forked(child: u64) -> Option<()> {
     }
     let pid = id_of(child, kernel);
     match followed(ids(kernel).0) {
-        Some(parent) if settings.follow != 0 && pid != 0 => FOLLOWED.insert(pid, parent, 0).ok(),
+        Some(parent) if settings.follow != 0 && pid != 0 => FOLLOWED.insert(pid, Followed { has_own_probes: 0, ..parent }, 0).ok(),
         _ => FOLLOWED.remove(pid).ok(),
     }
 }

@@ -16,7 +16,7 @@ use aya::{
     maps::{Array, Map, MapData},
 };
 use foldhash::HashMap;
-use memscope_common::{STAGE_NATIVE, STAGE_PYTHON};
+use memscope_common::{FOR_EVERY_USER, STAGE_NATIVE, STAGE_PYTHON};
 use perf_event::{Builder, events::Software};
 
 use super::{object::Object, syscall};
@@ -122,7 +122,8 @@ impl Programs {
 
     /// Probes `points` of `file`. Returns go in first, so that no call is seen to begin and not to end.
     pub fn attach(&mut self, file: &File, points: &[Point], scope: Scope) -> Result<Links> {
-        let numbered = |point: &Point| (point.offset, point.site.into());
+        let id = |point: &Point| if scope == Scope::EveryUser { point.site | FOR_EVERY_USER } else { point.site };
+        let numbered = |point: &Point| (point.offset, id(point).into());
         let returns: Vec<_> = points.iter().filter(|point| point.needs_return).map(numbered).collect();
         let mut links = self.attach_program(&self.leave, file, &returns, true, scope)?;
         if self.attachment == Attachment::Batched {
@@ -130,8 +131,8 @@ impl Programs {
             links.extend(self.attach_program(&self.enter[&0], file, &entries, false, scope)?);
         } else {
             for point in points {
-                self.load_enter(point.site)?;
-                links.extend(self.attach_program(&self.enter[&point.site], file, &[numbered(point)], false, scope)?);
+                self.load_enter(id(point))?;
+                links.extend(self.attach_program(&self.enter[&id(point)], file, &[numbered(point)], false, scope)?);
             }
         }
         Ok(links)

@@ -46,6 +46,9 @@ use crate::{
     terminal,
 };
 
+/// Removing more than this takes long enough to look like a hang.
+const MANY_LINKS: usize = 64;
+
 /// As a shell says it.
 const COMMAND_NOT_FOUND: u8 = 127;
 const COMMAND_CANNOT_RUN: u8 = 126;
@@ -112,10 +115,8 @@ fn prepare(options: &RecordOptions, own_root: Root) -> Result<(Collector, Reside
     let returns_are_safe = seccomp::returns_are_safe(&programs)?;
     let feed = Feed::open()?;
     let mut journal = Journal::new(WallClock::new());
-    let usual_scope = if options.command.is_empty() { ProbeScope::Process } else { ProbeScope::Library };
-    let mut scope = options.probe_scope.unwrap_or(usual_scope);
-    if scope == ProbeScope::Library && !returns_are_safe {
-        scope = ProbeScope::Process;
+    let mut scope = options.probe_scope.or((!options.command.is_empty()).then_some(ProbeScope::Library));
+    if !returns_are_safe && scope.replace(ProbeScope::Process) == Some(ProbeScope::Library) {
         let message = "on this kernel a return probe kills a process under seccomp, so only the targets are probed, and \
                        a new child is unseen for a moment; update the kernel";
         journal.warn(None, "probe_scope", message);
@@ -214,7 +215,9 @@ fn finish(mut collector: Collector, scribe: Scribe, pids: &[u32], options: &Reco
     scribe.send(tracker.journal.take_ready());
 
     let links = tracker.prober.into_links();
-    log::debug!("removing {} links", links.len());
+    if links.len() > MANY_LINKS {
+        terminal::line(format_args!("memscope-trace: removing {} probes, which takes some seconds", links.len()));
+    }
     let removing = std::thread::spawn(move || links.remove());
     let printed = scribe.finish().and_then(|summary| terminal::print(|out| write!(out, "{summary}")));
     let _ = removing.join();

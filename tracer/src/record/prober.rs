@@ -9,7 +9,7 @@ use memscope_ledger::Layer;
 use memscope_symbols::NativeFrame;
 
 use crate::{
-    bpf::{Control, Links, Point, Programs, Scope},
+    bpf::{Attachment, Control, Links, Point, Programs, Scope},
     cli::{CallStack, ProbeScope},
     host::{clock, process},
     target::{Identity, Library},
@@ -31,7 +31,8 @@ struct Attached {
 
 /// What may be probed.
 pub struct Policy {
-    pub scope: ProbeScope,
+    /// `None` is the targets alone, as far as this kernel can afford that.
+    pub scope: Option<ProbeScope>,
     pub layers: Vec<Layer>,
     pub call_stack: CallStack,
     /// See [`crate::bpf::seccomp`].
@@ -68,16 +69,44 @@ pub struct Prober {
     points: HashMap<u32, Vec<Point>>,
     attached: HashMap<Scope, HashMap<Identity, Attached>>,
     distrusted: HashSet<u32>,
+    /// How many more of the first targets may have probes of their own, if that is limited.
+    own_allowance: Option<usize>,
+    /// Those that were given some of that allowance.
+    owners: HashSet<u32>,
 }
 
 impl Prober {
     pub fn new(programs: Programs, policy: Policy) -> Self {
-        let (sites, points, attached, distrusted) = Default::default();
-        Self { policy, programs, sites, points, attached, distrusted }
+        // Removing a perf event's probe takes tens of milliseconds and holds up every attach meanwhile. A set for
+        // each rank and each data loader would take minutes, so beyond the first few they share one.
+        let own_allowance = match (policy.scope, programs.attachment) {
+            (Some(ProbeScope::Library), _) => Some(0),
+            (None, Attachment::OneByOne) => Some(2),
+            (Some(ProbeScope::Process), _) | (None, Attachment::Batched) => None,
+        };
+        let (sites, points, attached, distrusted, owners) = Default::default();
+        Self { policy, programs, sites, points, attached, distrusted, own_allowance, owners }
+    }
+
+    /// Gives one of the first targets probes of its own, if any can still be afforded.
+    pub fn prefer_own(&mut self, pid: u32) {
+        if let Some(allowance @ 1..) = &mut self.own_allowance {
+            *allowance -= 1;
+            self.owners.insert(pid);
+        }
+    }
+
+    pub fn has_own(&self, pid: u32) -> bool {
+        self.own_allowance.is_none() || self.owners.contains(&pid)
+    }
+
+    /// Whether probes have gone into processes that are not targets, although the user did not ask for that.
+    pub fn has_widened(&self) -> bool {
+        self.policy.scope.is_none() && self.attached.contains_key(&Scope::EveryUser)
     }
 
     fn scope(&self, pid: u32) -> Scope {
-        if self.policy.scope == ProbeScope::Process { Scope::Process(pid) } else { Scope::EveryUser }
+        if self.has_own(pid) { Scope::Process(pid) } else { Scope::EveryUser }
     }
 
     fn wanted<'a>(&'a self, library: &'a Library) -> impl Iterator<Item = &'a Probe> {
@@ -157,6 +186,7 @@ impl Prober {
     }
 
     pub fn forget(&mut self, pid: u32) {
+        self.owners.remove(&pid);
         Self::links_of(self.attached.remove(&Scope::Process(pid)).into_iter()).remove_later();
     }
 

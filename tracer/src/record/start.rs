@@ -36,7 +36,10 @@ pub fn attach(tracker: &mut Tracker, pids: &[u32], options: &RecordOptions) -> R
     let mut new = pids.to_vec();
     // Children that are born meanwhile are found by the next round, or by the news.
     for _ in 0..MAX_ROUNDS {
-        new.iter().for_each(|&pid| tracker.adopt(pid, true));
+        for &pid in &new {
+            tracker.prober.prefer_own(pid);
+            tracker.adopt(pid, true);
+        }
         let known = tracker.running_pids();
         new = if options.no_follow { Vec::new() } else { process::descendants(pids) };
         new.retain(|pid| !known.contains(pid));

@@ -109,6 +109,7 @@ impl Tracker {
     fn begin(&mut self, row: Process, image: Image, start: u64, followed: Followed) -> &mut Subject {
         let row = Process { process_id: self.next_id, pid: image.pid, ..row };
         self.next_id += 1;
+        let followed = Followed { has_own_probes: self.prober.has_own(row.pid).into(), ..followed };
         let subjects = self.subjects.entry(row.pid).or_default();
         subjects.push_mut(Subject::new(row, image, start, followed))
     }
@@ -202,19 +203,18 @@ impl Tracker {
             let _ = self.follow(child);
         }
         // Probing a `vfork` child before its `exec` would make the parent's probes fire twice.
-        if !process::shares_memory(parent, child) && self.inherit_probes(child) && is_exposed {
-            self.note_blind(child, time, clock::now(), "it was forked");
+        if (is_exposed || self.prober.has_own(child))
+            && !process::shares_memory(parent, child)
+            && let Some(probed) = self.inherit_probes(child).filter(|&probed| is_exposed && probed > time)
+        {
+            self.note_blind(child, time, probed, "it was forked");
         }
     }
 
-    /// Says whether there were any.
-    fn inherit_probes(&mut self, pid: u32) -> bool {
-        let libraries =
-            self.running.get_mut(&pid).map(|running| std::mem::take(&mut running.inherits)).unwrap_or_default();
-        for library in &libraries {
-            let _ = self.cover(library, pid);
-        }
-        !libraries.is_empty()
+    /// Says when the last of them went in.
+    fn inherit_probes(&mut self, pid: u32) -> Option<u64> {
+        let libraries = std::mem::take(&mut self.running.get_mut(&pid)?.inherits);
+        libraries.iter().filter_map(|library| self.cover(library, pid)).max()
     }
 
     fn exec(&mut self, pid: u32, name: String, time: u64) {
@@ -224,7 +224,10 @@ impl Tracker {
         // The kernel side keeps the old layout as its guess, which is right when a launcher starts its workers.
         let (image, followed) = (before.image.emptied(), before.followed);
         self.begin(row, image, time, followed);
-        self.inherit_probes(pid);
+        // Most commands that a job runs never load CANN, and are no reason to probe every user of it.
+        if self.prober.has_own(pid) {
+            self.inherit_probes(pid);
+        }
     }
 
     /// `time` is when it was mapped, if that was during the recording.
@@ -267,7 +270,13 @@ impl Tracker {
 
     /// Says since when `library` has been probed, or until when it was not because the process has gone.
     fn cover(&mut self, library: &Arc<Library>, pid: u32) -> Option<u64> {
-        match self.prober.cover(library, pid, &mut self.control) {
+        let covered = self.prober.cover(library, pid, &mut self.control);
+        if self.prober.has_widened() {
+            let message = "this kernel is too slow at probing many processes one by one, so other users of the job's \
+                           libraries are slowed a little too, and not recorded; --probe-scope process avoids that";
+            self.warn_once(pid, "probe_scope", message.into());
+        }
+        match covered {
             Ok(since) => since,
             Err(_) if process::status(pid).is_none_or(|status| status.stack_start == 0) => Some(clock::now()),
             Err(error) => {

@@ -1,0 +1,80 @@
+//! Opening files as a process sees them. The paths are the process's to choose, and the tracer is root.
+
+use std::{
+    fs::File,
+    os::{
+        fd::{AsRawFd as _, OwnedFd},
+        unix::fs::MetadataExt as _,
+    },
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use rustix::{
+    fs::{self, FileType, Mode, OFlags, ResolveFlags},
+    io::Errno,
+};
+
+use crate::host::process::Mapping;
+
+const LOCATE_ONLY: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+
+/// A process's root directory. It can still be used when the process has gone.
+#[derive(Clone)]
+pub struct Root(Arc<OwnedFd>);
+
+fn path_of(fd: &OwnedFd) -> String {
+    format!("/proc/self/fd/{}", fd.as_raw_fd())
+}
+
+/// Merely opening a device or a FIFO can do something, so the type is checked first.
+fn open_regular(located: &OwnedFd) -> Option<File> {
+    let is_regular = FileType::from_raw_mode(fs::fstat(located).ok()?.st_mode) == FileType::RegularFile;
+    File::open(is_regular.then(|| path_of(located))?).ok()
+}
+
+impl Root {
+    pub fn of(pid: u32) -> Option<Self> {
+        fs::open(format!("/proc/{pid}/root"), LOCATE_ONLY, Mode::empty()).ok().map(|fd| Self(fd.into()))
+    }
+
+    fn locate(&self, path: &Path) -> Option<OwnedFd> {
+        match fs::openat2(&*self.0, path, LOCATE_ONLY, Mode::empty(), ResolveFlags::IN_ROOT) {
+            // Before Linux 5.6 an absolute link leads to the tracer's own root.
+            Err(Errno::NOSYS | Errno::PERM) => {
+                fs::openat(&*self.0, Path::new(".").join(path.strip_prefix("/").ok()?), LOCATE_ONLY, Mode::empty()).ok()
+            }
+            result => result.ok(),
+        }
+    }
+
+    /// Opens the regular file at an absolute path.
+    pub fn open(&self, path: &Path) -> Option<File> {
+        open_regular(&self.locate(path)?)
+    }
+
+    /// `path` with its links followed.
+    pub fn real_path(&self, path: &Path) -> Option<PathBuf> {
+        std::fs::read_link(path_of(&self.locate(path)?)).ok()
+    }
+
+    /// What is in a directory, in order.
+    pub fn list(&self, directory: &Path) -> Vec<PathBuf> {
+        const MAX_ENTRIES: usize = 1 << 14;
+        let Some(located) = self.locate(directory) else { return Vec::new() };
+        let entries = std::fs::read_dir(path_of(&located)).into_iter().flatten().flatten().take(MAX_ENTRIES);
+        let mut paths: Vec<PathBuf> = entries.map(|entry| directory.join(entry.file_name())).collect();
+        paths.sort();
+        paths
+    }
+
+    /// The very file behind a mapping, even if another has taken its name.
+    pub fn open_mapped(&self, pid: u32, mapping: &Mapping) -> Option<File> {
+        let link = format!("/proc/{pid}/map_files/{:x}-{:x}", mapping.start, mapping.end);
+        let is_same = |file: &File| file.metadata().is_ok_and(|metadata| metadata.ino() == mapping.inode);
+        // Overlay file systems can give one file two inode numbers, so the name may vouch for it instead.
+        let has_same_name = || std::fs::read_link(&link).is_ok_and(|path| path == mapping.path);
+        let mapped = fs::open(&link, LOCATE_ONLY, Mode::empty()).ok().as_ref().and_then(open_regular);
+        mapped.filter(|file| is_same(file) || has_same_name()).or_else(|| self.open(&mapping.path).filter(is_same))
+    }
+}
