@@ -12,10 +12,7 @@ use crate::workspace::{build_standin, build_tracer, root, target_dir};
 /// Starts the job, records it for three seconds and stops it.
 pub fn run() -> Result<()> {
     for program in ["cc", "python3"] {
-        ensure!(
-            on_path(program),
-            "{program} is not on PATH; install a C compiler and Python 3, then run this again"
-        );
+        ensure!(on_path(program), "{program} is not on PATH; install a C compiler and Python 3, then run this again");
     }
     let tracer = build_tracer()?;
     let directory = target_dir().join("demo");
@@ -25,11 +22,7 @@ pub fn run() -> Result<()> {
     // The job stops when its input closes, so it cannot outlive us.
     let mut python = Command::new("python3");
     python.arg(root().join("tests/standin/demo_job.py")).env("LD_LIBRARY_PATH", &standin);
-    let mut job = python
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .with_context(|| cannot_start(&python))?;
+    let mut job = python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().with_context(|| cannot_start(&python))?;
     let mut pid = String::new();
     BufReader::new(job.stdout.as_mut().context("the job has no output")?).read_line(&mut pid)?;
     let pid = pid.trim();
@@ -39,8 +32,7 @@ pub fn run() -> Result<()> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
     let trace = directory.join(format!("trace-{now}-{}", process::id()));
     eprintln!("==> sudo memscope-trace --pid {pid} --duration 3s -o {}", trace.display());
-    let recorded =
-        as_root(&tracer, &[]).args(["--pid", pid, "--duration", "3s", "-o"]).arg(&trace).run();
+    let recorded = as_root(&tracer, &[]).args(["--pid", pid, "--duration", "3s", "-o"]).arg(&trace).run();
     drop(job.stdin.take());
     let status = job.wait()?;
     recorded?;

@@ -22,8 +22,7 @@ const GENERATED: [(&[&str], &str); 4] = [
 /// Writes the tarballs and their checksums, and prints the tarballs' paths. Each unpacks like `/usr/local`.
 pub fn run() -> Result<()> {
     let dist = fresh_dir(target_dir().join("dist"))?;
-    let commit_time =
-        Command::new("git").current_dir(root()).args(["log", "-1", "--format=%ct"]).read();
+    let commit_time = Command::new("git").current_dir(root()).args(["log", "-1", "--format=%ct"]).read();
     // Outside a git checkout the files keep their own times.
     let fixed_time = commit_time.ok().map(|seconds| format!("--mtime=@{seconds}"));
     let mut tarballs = Vec::new();
@@ -38,25 +37,16 @@ pub fn run() -> Result<()> {
         // Having the binary itself print these also proves that it starts on the old glibc.
         for (arguments, path) in GENERATED {
             let text = tracer.on_old_glibc()?.args(arguments).read()?;
-            ensure!(
-                text.contains("memscope"),
-                "`{TRACER} {}` printed no usable text",
-                arguments.join(" ")
-            );
+            ensure!(text.contains("memscope"), "`{TRACER} {}` printed no usable text", arguments.join(" "));
             write(&tree.join("share").join(path), text + "\n")?;
         }
         let tarball = format!("{name}.tar.gz");
         let mut tar = Command::new("tar");
-        tar.current_dir(&dist)
-            .args(["--sort=name", "--owner=0", "--group=0", "--mode=go=rX"])
-            .args(&fixed_time);
+        tar.current_dir(&dist).args(["--sort=name", "--owner=0", "--group=0", "--mode=go=rX"]).args(&fixed_time);
         tar.args(["-czf", &tarball, &name]).run()?;
         remove_dir(&tree)?;
         println!("{}", dist.join(&tarball).display());
         tarballs.push(tarball);
     }
-    write(
-        &dist.join("SHA256SUMS"),
-        Command::new("sha256sum").current_dir(&dist).args(tarballs).read()? + "\n",
-    )
+    write(&dist.join("SHA256SUMS"), Command::new("sha256sum").current_dir(&dist).args(tarballs).read()? + "\n")
 }

@@ -60,8 +60,7 @@ fn build_dir() -> PathBuf {
 
 fn cargo(action: &str, arch: Arch, features: &str) -> Result<Command> {
     let target_arch = format!("--cfg=bpf_target_arch=\"{arch}\"");
-    let flags =
-        [&target_arch, "-Ctarget-cpu=v1", "-Clink-arg=--disable-memory-builtins", "-Cdebuginfo=0"];
+    let flags = [&target_arch, "-Ctarget-cpu=v1", "-Clink-arg=--disable-memory-builtins", "-Cdebuginfo=0"];
     let mut command = rust::cargo_with_sources()?;
     command
         .current_dir(root().join("tracer-ebpf"))
@@ -96,16 +95,10 @@ pub fn wrap_rustc() -> Result<()> {
     let mut rustc = Command::new(arguments.next().context("cargo named no compiler")?);
     let arguments: Vec<OsString> = arguments.collect();
     let is_metadata = |argument: &OsStr| argument.as_encoded_bytes().starts_with(b"metadata=");
-    if arguments.iter().any(|argument| argument == TARGET)
-        && arguments.iter().any(|argument| is_metadata(argument))
-    {
+    if arguments.iter().any(|argument| argument == TARGET) && arguments.iter().any(|argument| is_metadata(argument)) {
         let package = format!("{}-{}", env::var("CARGO_PKG_NAME")?, env::var("CARGO_PKG_VERSION")?);
         let metadata = OsString::from(format!("metadata={package}"));
-        rustc.args(
-            arguments
-                .iter()
-                .map(|argument| if is_metadata(argument) { &metadata } else { argument }),
-        );
+        rustc.args(arguments.iter().map(|argument| if is_metadata(argument) { &metadata } else { argument }));
         // Generic code of one crate is compiled into others, with its paths, so every crate remaps its own.
         for variable in ["__CARGO_TESTS_ONLY_SRC_ROOT", "CARGO_MANIFEST_DIR", "OUT_DIR"] {
             if let Ok(directory) = env::var(variable) {

@@ -33,15 +33,9 @@ impl Sysroot {
             let sysroot = format!("sysroot_{}={major}.{minor}", arch.conda());
             let headers = format!("kernel-headers_{}", arch.conda());
             // Debian's libgcc_s needs Debian's glibc.
-            conda::create(
-                prefix,
-                &["--platform", arch.conda(), "--no-deps", &sysroot, &headers, "libgcc"],
-            )
+            conda::create(prefix, &["--platform", arch.conda(), "--no-deps", &sysroot, &headers, "libgcc"])
         })?;
-        Ok(Self {
-            root: prefix.join(format!("{arch}-conda-linux-gnu/sysroot")),
-            libgcc: prefix.join("lib"),
-        })
+        Ok(Self { root: prefix.join(format!("{arch}-conda-linux-gnu/sysroot")), libgcc: prefix.join("lib") })
     }
 
     // `--sysroot` is not enough: Debian's compilers look in their own glibc's directories first.
@@ -58,10 +52,7 @@ impl Sysroot {
 
     fn compile_flags(&self, compiler: &str) -> Result<String> {
         let intrinsics = Command::new(compiler).arg("-print-file-name=include").read()?;
-        Ok(format!(
-            "-nostdinc -isystem '{intrinsics}' -isystem '{}/usr/include'",
-            self.root.display()
-        ))
+        Ok(format!("-nostdinc -isystem '{intrinsics}' -isystem '{}/usr/include'", self.root.display()))
     }
 }
 
@@ -77,14 +68,11 @@ impl Portable {
         let mut flags = vec![format!("-Clinker={compiler}")];
         flags.extend(sysroot.link_flags().iter().map(|flag| format!("-Clink-arg={flag}")));
         // Panic messages should not name the builder's directories.
-        for (from, to) in
-            [(std::env::home_dir().unwrap_or_else(root), "~"), (cache::root()?, "cache")]
-        {
+        for (from, to) in [(std::env::home_dir().unwrap_or_else(root), "~"), (cache::root()?, "cache")] {
             flags.push(format!("--remap-path-prefix={}={to}", from.display()));
         }
 
-        let libraries =
-            Command::new("rustc").args(["--print", "target-libdir", "--target", &target]).read()?;
+        let libraries = Command::new("rustc").args(["--print", "target-libdir", "--target", &target]).read()?;
         let has_std = Path::new(&libraries).exists();
         let mut build = if has_std { cargo() } else { rust::cargo_with_sources()? };
         build
@@ -98,15 +86,9 @@ impl Portable {
         step(&format!("portable build for {arch}"), || build.run())?;
 
         let binary = build_dir.join(target).join("release").join(TRACER);
-        let needed = newest_glibc(
-            &Command::new("readelf").args(["--wide", "--version-info"]).arg(&binary).read()?,
-        );
+        let needed = newest_glibc(&Command::new("readelf").args(["--wide", "--version-info"]).arg(&binary).read()?);
         ensure!(!needed.is_empty(), "{} is not linked against glibc", binary.display());
-        ensure!(
-            needed[..] <= GLIBC[..],
-            "{} needs glibc {needed:?}, newer than {GLIBC:?}",
-            binary.display()
-        );
+        ensure!(needed[..] <= GLIBC[..], "{} needs glibc {needed:?}, newer than {GLIBC:?}", binary.display());
         Ok(Self { binary, arch, sysroot })
     }
 
@@ -120,10 +102,7 @@ impl Portable {
             command = Command::new(format!("qemu-{}", self.arch));
             command.arg(loader);
         }
-        command
-            .arg("--library-path")
-            .arg(std::env::join_paths([&libraries, &self.sysroot.libgcc])?)
-            .arg(&self.binary);
+        command.arg("--library-path").arg(std::env::join_paths([&libraries, &self.sysroot.libgcc])?).arg(&self.binary);
         Ok(command)
     }
 }
@@ -132,8 +111,7 @@ impl Portable {
 fn newest_glibc(listing: &str) -> Vec<u32> {
     let versions = listing.split_whitespace().filter_map(|word| word.strip_prefix("GLIBC_"));
     // A name such as GLIBC_ABI_DT_RELR is a demand for a recent glibc.
-    let numbers =
-        |version: &str| version.split('.').map(|part| part.parse().unwrap_or(u32::MAX)).collect();
+    let numbers = |version: &str| version.split('.').map(|part| part.parse().unwrap_or(u32::MAX)).collect();
     versions.map(numbers).max().unwrap_or_default()
 }
 
@@ -143,10 +121,7 @@ mod tests {
 
     #[test]
     fn glibc_versions_compare_as_numbers() {
-        assert_eq!(
-            newest_glibc("Name: GLIBC_2.9 Name: GLIBC_2.17 Name: GLIBC_2.2.5 Name: GCC_4.2.0"),
-            [2, 17]
-        );
+        assert_eq!(newest_glibc("Name: GLIBC_2.9 Name: GLIBC_2.17 Name: GLIBC_2.2.5 Name: GCC_4.2.0"), [2, 17]);
         assert!(newest_glibc("Name: GLIBC_2.17 Name: GLIBC_ABI_DT_RELR")[..] > GLIBC[..]);
         assert!(newest_glibc("No version information found in this file.").is_empty());
     }

@@ -6,7 +6,7 @@ use crate::arch::Arch;
 use crate::install::{apt, python};
 
 const PACKAGES: &[&str] =
-    &["binutils", "g++", "gdb", "git", "python3", "python3-dev", "sudo", "util-linux"];
+    &["binutils", "g++", "gdb", "git", "libc6-dbg", "python3", "python3-dev", "sudo", "util-linux"];
 const PYTHONS: &[&str] = &["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.14t"];
 const TORCHES: &[&str] = &["2.10", "2.13"];
 

@@ -48,11 +48,7 @@ pub fn as_root(program: impl AsRef<OsStr>, variables: &[(&str, OsString)]) -> Co
     if !is_root {
         command.arg("env");
     }
-    command.args(
-        variables
-            .iter()
-            .map(|(name, value)| [name.as_ref(), value.as_os_str()].join(OsStr::new("="))),
-    );
+    command.args(variables.iter().map(|(name, value)| [name.as_ref(), value.as_os_str()].join(OsStr::new("="))));
     command.arg(program);
     command
 }
@@ -102,8 +98,7 @@ pub fn fresh_dir(path: PathBuf) -> Result<PathBuf> {
 
 /// The paths in a directory, sorted.
 pub fn list(directory: &Path) -> Result<Vec<PathBuf>> {
-    let entries =
-        fs::read_dir(directory).with_context(|| format!("cannot list {}", directory.display()))?;
+    let entries = fs::read_dir(directory).with_context(|| format!("cannot list {}", directory.display()))?;
     let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     paths.sort();
     Ok(paths)
@@ -123,7 +118,6 @@ pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
 /// Copies a file with its permissions, creating the copy's directory.
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     to.parent().map_or(Ok(()), create_dir)?;
-    fs::copy(from, to)
-        .with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))?;
+    fs::copy(from, to).with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))?;
     Ok(())
 }

@@ -16,9 +16,9 @@ use crate::{ebpf, setup, vm};
 /// Every check, the quick ones first.
 pub fn all(full: bool) -> Result<()> {
     step("rustfmt", || {
-        ["Cargo.toml", "tracer-ebpf/Cargo.toml", "fuzz/Cargo.toml"].iter().try_for_each(
-            |manifest| cargo().args(["fmt", "--all", "--check", "--manifest-path", manifest]).run(),
-        )
+        ["Cargo.toml", "tracer-ebpf/Cargo.toml", "fuzz/Cargo.toml"]
+            .iter()
+            .try_for_each(|manifest| cargo().args(["fmt", "--all", "--check", "--manifest-path", manifest]).run())
     })?;
     let ruff = python::venv()?.join("bin/ruff");
     step("ruff", || {
@@ -27,30 +27,16 @@ pub fn all(full: bool) -> Result<()> {
     })?;
     setup::run(full)?;
     step("clippy", || {
-        cargo()
-            .args([
-                "clippy",
-                "--workspace",
-                "--all-targets",
-                "--locked",
-                "--",
-                "--deny",
-                "warnings",
-            ])
-            .run()
+        cargo().args(["clippy", "--workspace", "--all-targets", "--locked", "--", "--deny", "warnings"]).run()
     })?;
     step("clippy on the BPF", ebpf::clippy)?;
     ebpf::run(true)?;
     step("unit tests", || {
-        cargo()
-            .args(["test", "--workspace", "--locked"])
-            .env("MEMSCOPE_CACHE", cache::root()?)
-            .run()
+        cargo().args(["test", "--workspace", "--locked"]).env("MEMSCOPE_CACHE", cache::root()?).run()
     })?;
 
     let tracer = build_tracer()?;
-    let (first, again) =
-        if full { ("", "not once") } else { ("not full", "not once and not full") };
+    let (first, again) = if full { ("", "not once") } else { ("not full", "not once and not full") };
     step("end-to-end tests", || pytest(&tracer, None)?.args(["tests/e2e", "-m", first]).run())?;
     step("end-to-end tests with the legacy BPF", || {
         pytest(&tracer, Some("legacy"))?.args(["tests/e2e", "-m", again]).run()
@@ -62,10 +48,7 @@ pub fn all(full: bool) -> Result<()> {
 pub fn e2e(full: bool, arguments: &[OsString]) -> Result<()> {
     setup::run(full)?;
     let mut pytest = pytest(&build_tracer()?, env::var("MEMSCOPE_TRACE_BPF").ok().as_deref())?;
-    pytest
-        .args(["--override-ini=testpaths=tests/e2e", "-m", if full { "" } else { "not full" }])
-        .args(arguments)
-        .run()
+    pytest.args(["--override-ini=testpaths=tests/e2e", "-m", if full { "" } else { "not full" }]).args(arguments).run()
 }
 
 fn pytest(tracer: &Path, bpf: Option<&str>) -> Result<Command> {
@@ -77,15 +60,8 @@ fn pytest(tracer: &Path, bpf: Option<&str>) -> Result<Command> {
     ];
     variables.extend(bpf.map(|object| ("MEMSCOPE_TRACE_BPF", object.into())));
     // Tests that run cargo need the user's toolchain.
-    variables.extend(
-        ["PATH", "RUSTUP_HOME"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))),
-    );
+    variables.extend(["PATH", "RUSTUP_HOME"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
     let mut command = as_root(python::venv()?.join("bin/python"), &variables);
-    command.current_dir(root()).env_remove("MEMSCOPE_TRACE_BPF").args([
-        "-m",
-        "pytest",
-        "-p",
-        "no:cacheprovider",
-    ]);
+    command.current_dir(root()).env_remove("MEMSCOPE_TRACE_BPF").args(["-m", "pytest", "-p", "no:cacheprovider"]);
     Ok(command)
 }

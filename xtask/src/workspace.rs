@@ -14,9 +14,7 @@ pub const TRACER: &str = "memscope-trace";
 /// The top of the checkout.
 pub fn root() -> PathBuf {
     // Cargo's word at run time comes first: checkouts that share a target directory share this binary.
-    let mut path = PathBuf::from(
-        env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into()),
-    );
+    let mut path = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into()));
     path.pop();
     path
 }
@@ -36,9 +34,7 @@ pub fn cargo() -> Command {
 
 /// Builds the tracer for this machine and returns the binary.
 pub fn build_tracer() -> Result<PathBuf> {
-    step("release build", || {
-        cargo().args(["build", "--release", "--locked", "--package", TRACER]).run()
-    })?;
+    step("release build", || cargo().args(["build", "--release", "--locked", "--package", TRACER]).run())?;
     Ok(target_dir().join("release").join(TRACER))
 }
 

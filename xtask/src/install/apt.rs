@@ -8,13 +8,8 @@ use crate::shell::{Run, as_root, on_path, step};
 
 /// Installs those of `packages` that are missing.
 pub fn install(packages: &[&str]) -> Result<()> {
-    ensure!(
-        on_path("apt-get"),
-        "this task installs Debian packages ({}); run it on Debian",
-        packages.join(", ")
-    );
-    let missing: Vec<_> =
-        packages.iter().copied().filter(|package| !is_installed(package)).collect();
+    ensure!(on_path("apt-get"), "this task installs Debian packages ({}); run it on Debian", packages.join(", "));
+    let missing: Vec<_> = packages.iter().copied().filter(|package| !is_installed(package)).collect();
     if missing.is_empty() {
         return Ok(());
     }
@@ -36,8 +31,6 @@ pub fn update() {
 }
 
 fn is_installed(package: &str) -> bool {
-    let query = Command::new("dpkg-query")
-        .args(["--show", "--showformat=${db:Status-Status}\n", package])
-        .output();
+    let query = Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}\n", package]).output();
     query.is_ok_and(|output| output.stdout.starts_with(b"installed"))
 }

@@ -13,9 +13,7 @@ pub fn root() -> Result<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let user_cache = variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
     let root = variable("MEMSCOPE_CACHE").or_else(|| Some(user_cache?.join("memscope-trace")));
-    Ok(std::path::absolute(
-        root.context("there is no home directory to cache downloads in; set MEMSCOPE_CACHE")?,
-    )?)
+    Ok(std::path::absolute(root.context("there is no home directory to cache downloads in; set MEMSCOPE_CACHE")?)?)
 }
 
 /// The cache's directory `name`, which `install` creates unless an earlier run finished doing so.
@@ -24,11 +22,7 @@ pub fn entry(name: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<Pa
 }
 
 /// Like [`entry`], for a directory that must be made again whenever `recipe` changes.
-pub fn entry_from(
-    name: &str,
-    recipe: &[u8],
-    install: impl FnOnce(&Path) -> Result<()>,
-) -> Result<PathBuf> {
+pub fn entry_from(name: &str, recipe: &[u8], install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let is_current = |path: &Path| fs::read(path.join(".recipe")).is_ok_and(|used| used == recipe);
     entry_in(&root()?, name, is_current, |path| {
         install(path)?;
@@ -48,8 +42,7 @@ fn entry_in(
     let state = root.join(".state");
     let state_file = |suffix| state.join(format!("{}.{suffix}", name.replace('/', "-")));
     create_dir(&state)?;
-    let lock = File::create(state_file("lock"))
-        .with_context(|| format!("cannot write in {}", state.display()))?;
+    let lock = File::create(state_file("lock")).with_context(|| format!("cannot write in {}", state.display()))?;
     lock.lock()?;
 
     let unfinished = state_file("unfinished");
@@ -74,12 +67,7 @@ mod tests {
         let root = env::temp_dir().join(format!("xtask-cache-{}", std::process::id()));
         let leave = |file: &'static str| move |path: &Path| write(&path.join(file), "");
 
-        let interrupted = entry_in(
-            &root,
-            "tool",
-            |_| true,
-            |path| leave("half")(path).and_then(|()| bail!("stop")),
-        );
+        let interrupted = entry_in(&root, "tool", |_| true, |path| leave("half")(path).and_then(|()| bail!("stop")));
         assert!(interrupted.is_err());
 
         let path = entry_in(&root, "tool", |_| true, leave("first")).unwrap();

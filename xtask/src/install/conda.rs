@@ -14,15 +14,7 @@ pub fn create(prefix: &Path, arguments: &[&str]) -> Result<()> {
         "micromamba is not on PATH; install it (see \"Micromamba Installation\" in the mamba manual) and run this again"
     );
     Command::new("micromamba")
-        .args([
-            "create",
-            "--yes",
-            "--quiet",
-            "--override-channels",
-            "--channel",
-            "conda-forge",
-            "--prefix",
-        ])
+        .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"])
         .arg(prefix)
         .args(arguments)
         .run()

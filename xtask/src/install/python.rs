@@ -41,8 +41,7 @@ pub fn interpreter(version: &str) -> Result<PathBuf> {
 /// An environment with PyTorch and torch_npu of one minor version.
 pub fn torch(minor: &str) -> Result<PathBuf> {
     cache::entry(&format!("torch-{minor}"), |prefix| {
-        let (python, torch) =
-            (format!("python={TORCH_PYTHON}"), format!("pytorch={minor}.0=cpu_generic*"));
+        let (python, torch) = (format!("python={TORCH_PYTHON}"), format!("pytorch={minor}.0=cpu_generic*"));
         conda::create(prefix, &[&python, &torch, "numpy", "pyyaml", "pip"])?;
         // The wheel asks for a `+cpu` build of torch, which PyPI lacks.
         pip(prefix, "install").args(["--no-deps", &format!("torch-npu=={minor}.0")]).run()
@@ -53,9 +52,7 @@ pub fn torch(minor: &str) -> Result<PathBuf> {
 pub fn pip_for(arch: Arch, action: &str) -> Result<Command> {
     let mut command = pip(&venv()?, action);
     command.args(["--no-deps", "--only-binary=:all:", "--python-version", TORCH_PYTHON]);
-    command.args(
-        ["_2_28", "_2_27", "2014"].map(|glibc| format!("--platform=manylinux{glibc}_{arch}")),
-    );
+    command.args(["_2_28", "_2_27", "2014"].map(|glibc| format!("--platform=manylinux{glibc}_{arch}")));
     Ok(command)
 }
 
@@ -64,17 +61,9 @@ pub fn torch_npu_library(version: &str, arch: Arch) -> Result<PathBuf> {
     cache::entry(&format!("wheels/{version}-{arch}"), |directory| {
         apt::install(&["unzip"])?;
         let download = directory.join("download");
-        pip_for(arch, "download")?
-            .arg("--dest")
-            .arg(&download)
-            .arg(format!("torch-npu=={version}"))
-            .run()?;
+        pip_for(arch, "download")?.arg("--dest").arg(&download).arg(format!("torch-npu=={version}")).run()?;
         let mut unzip = Command::new("unzip");
-        unzip
-            .args(["-q", "-j"])
-            .args(list(&download)?)
-            .args(["torch_npu/lib/libtorch_npu.so", "-d"])
-            .arg(directory);
+        unzip.args(["-q", "-j"]).args(list(&download)?).args(["torch_npu/lib/libtorch_npu.so", "-d"]).arg(directory);
         unzip.run()?;
         remove_dir(&download)
     })

@@ -16,11 +16,7 @@ const CARGO_FUZZ: &str = "0.13.2";
 /// The compiler's version number.
 pub fn version() -> Result<String> {
     let banner = Command::new("rustc").arg("--version").read()?;
-    Ok(banner
-        .split(' ')
-        .nth(1)
-        .with_context(|| format!("rustc gave no version in {banner:?}"))?
-        .to_owned())
+    Ok(banner.split(' ').nth(1).with_context(|| format!("rustc gave no version in {banner:?}"))?.to_owned())
 }
 
 /// The standard library's sources: rustup's where that component is installed, or else conda-forge's.
@@ -31,12 +27,9 @@ pub fn library_sources() -> Result<PathBuf> {
         return Ok(own);
     }
     let version = version()?;
-    let install =
-        |prefix: &Path| conda::create(prefix, &["--no-deps", &format!("rust-src={version}")]);
+    let install = |prefix: &Path| conda::create(prefix, &["--no-deps", &format!("rust-src={version}")]);
     let prefix = cache::entry(&format!("rust-src-{version}"), install);
-    Ok(prefix
-        .context("Rust's sources are missing; `rustup component add rust-src` also gets them")?
-        .join(LIBRARY))
+    Ok(prefix.context("Rust's sources are missing; `rustup component add rust-src` also gets them")?.join(LIBRARY))
 }
 
 /// A cargo that accepts `-Z build-std` although it is a stable one.
@@ -56,9 +49,7 @@ pub fn llvm() -> Result<PathBuf> {
 pub fn bpf_linker() -> Result<PathBuf> {
     let path = path_with(&[llvm()?])?;
     cargo_install("bpf-linker", BPF_LINKER, |install| {
-        install
-            .args(["--no-default-features", "--features", &format!("llvm-{LLVM}")])
-            .env("PATH", path);
+        install.args(["--no-default-features", "--features", &format!("llvm-{LLVM}")]).env("PATH", path);
     })
 }
 
@@ -67,21 +58,11 @@ pub fn cargo_fuzz() -> Result<PathBuf> {
     cargo_install("cargo-fuzz", CARGO_FUZZ, |_| ())
 }
 
-fn cargo_install(
-    package: &str,
-    version: &str,
-    configure: impl FnOnce(&mut Command),
-) -> Result<PathBuf> {
+fn cargo_install(package: &str, version: &str, configure: impl FnOnce(&mut Command)) -> Result<PathBuf> {
     let root = cache::entry(&format!("{package}-{version}"), |root| {
         apt::install(&["g++"])?;
         let mut install = cargo();
-        install.env_remove("CARGO_TARGET_DIR").args([
-            "install",
-            "--locked",
-            package,
-            "--version",
-            version,
-        ]);
+        install.env_remove("CARGO_TARGET_DIR").args(["install", "--locked", package, "--version", version]);
         configure(install.arg("--root").arg(root));
         install.run()
     })?;

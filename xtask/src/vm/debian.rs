@@ -26,10 +26,7 @@ impl Archive {
             create_dir(&archive.state.join(directory))?;
         }
         write(&archive.state.join("status"), "")?;
-        write(
-            &archive.state.join("sources.list"),
-            format!("deb [signed-by={KEYRING}] {} {suite} main\n", mirror()?),
-        )?;
+        write(&archive.state.join("sources.list"), format!("deb [signed-by={KEYRING}] {} {suite} main\n", mirror()?))?;
         archive.apt("apt-get").args(["update", "-qq", "--error-on=any"]).run()?;
         Ok(archive)
     }
@@ -44,19 +41,10 @@ impl Archive {
             ("Dir::Etc::PreferencesParts", "empty"),
         ];
         let mut command = Command::new(program);
-        command.args(
-            paths.map(|(option, path)| format!("-o{option}={}", self.state.join(path).display())),
-        );
-        command.args(
-            ["Architecture", "Architectures"]
-                .map(|option| format!("-oAPT::{option}={}", self.arch.debian())),
-        );
+        command.args(paths.map(|(option, path)| format!("-o{option}={}", self.state.join(path).display())));
+        command.args(["Architecture", "Architectures"].map(|option| format!("-oAPT::{option}={}", self.arch.debian())));
         // apt's own download user cannot enter a cache under root's home.
-        command.args([
-            "-oAPT::Sandbox::User=root",
-            "-oAcquire::Languages=none",
-            "-oDebug::NoLocking=true",
-        ]);
+        command.args(["-oAPT::Sandbox::User=root", "-oAcquire::Languages=none", "-oDebug::NoLocking=true"]);
         command.env("LC_ALL", "C").current_dir(self.state.join("archives"));
         command
     }
@@ -80,28 +68,19 @@ impl Archive {
 
     fn unpack(&self, root: &Path) -> Result<()> {
         let files = list(&self.state.join("archives"))?;
-        let mut packages = files
-            .iter()
-            .filter(|file| file.extension().is_some_and(|extension| extension == "deb"));
-        packages.try_for_each(|package| {
-            Command::new("dpkg-deb").arg("--extract").arg(package).arg(root).run()
-        })
+        let mut packages = files.iter().filter(|file| file.extension().is_some_and(|extension| extension == "deb"));
+        packages.try_for_each(|package| Command::new("dpkg-deb").arg("--extract").arg(package).arg(root).run())
     }
 }
 
 /// The Debian mirror that this machine uses.
 fn mirror() -> Result<String> {
     let query = ["indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"];
-    let find = || {
-        Ok::<_, anyhow::Error>(
-            Command::new("apt-get").args(query).read()?.lines().next().map(str::to_owned),
-        )
-    };
+    let find = || Ok::<_, anyhow::Error>(Command::new("apt-get").args(query).read()?.lines().next().map(str::to_owned));
     if let Some(mirror) = find()? {
         return Ok(mirror);
     }
     // Container images come without package lists.
     apt::update();
-    find()?
-        .context("this machine's apt sources name no Debian mirror to take kernels from; add one")
+    find()?.context("this machine's apt sources name no Debian mirror to take kernels from; add one")
 }

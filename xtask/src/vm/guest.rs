@@ -71,27 +71,15 @@ pub fn build(options: &Options, tracer: &Path, cases: &[String], work: &Path) ->
             "python" => standin.args(["--layout", "split"]).run()?,
             "torch" => {
                 let torch = torch(arch)?;
-                standin
-                    .arg("--torch-npu")
-                    .arg(torch.join(SITE_PACKAGES).join("torch_npu"))
-                    .run()?;
+                standin.arg("--torch-npu").arg(torch.join(SITE_PACKAGES).join("torch_npu")).run()?;
                 trees.push(torch);
             }
             _ => {
-                let flag = if *name == "c-pac" {
-                    "-mbranch-protection=standard"
-                } else {
-                    "-fomit-frame-pointer"
-                };
+                let flag = if *name == "c-pac" { "-mbranch-protection=standard" } else { "-fomit-frame-pointer" };
                 standin.args(["--cflags", flag]).run()?;
                 let mut cc = Command::new(&compiler);
-                cc.args(["-O2", "-g", "-Wall", "-pthread", flag, "-I"])
-                    .arg(root().join("tests/standin"));
-                cc.arg(sources.join("job.c"))
-                    .arg("-o")
-                    .arg(directory.join("job"))
-                    .arg("-L")
-                    .arg(&directory);
+                cc.args(["-O2", "-g", "-Wall", "-pthread", flag, "-I"]).arg(root().join("tests/standin"));
+                cc.arg(sources.join("job.c")).arg("-o").arg(directory.join("job")).arg("-L").arg(&directory);
                 cc.args(["-lascendcl", "-lruntime", "-lascend_hal"]).run()?;
                 continue;
             }
@@ -102,8 +90,7 @@ pub fn build(options: &Options, tracer: &Path, cases: &[String], work: &Path) ->
 
     // The kernel unpacks archives that follow one another into the same tree.
     let initrd = work.join("initrd.cpio");
-    let mut file =
-        File::create(&initrd).with_context(|| format!("cannot create {}", initrd.display()))?;
+    let mut file = File::create(&initrd).with_context(|| format!("cannot create {}", initrd.display()))?;
     trees.iter().try_for_each(|tree| append_archive(tree, &mut file))?;
     Ok(Guest { kernel: kernel.join("vmlinuz"), initrd })
 }
@@ -112,11 +99,7 @@ fn append_archive(tree: &Path, to: &mut File) -> Result<()> {
     let names = Command::new("find").current_dir(tree).args([".", "-print0"]).read()?;
     let mut cpio = Command::new("cpio");
     cpio.current_dir(tree).args(["--create", "--null", "--quiet", "--format=newc", "--owner=0:0"]);
-    let mut child = cpio
-        .stdin(Stdio::piped())
-        .stdout(to.try_clone()?)
-        .spawn()
-        .with_context(|| cannot_start(&cpio))?;
+    let mut child = cpio.stdin(Stdio::piped()).stdout(to.try_clone()?).spawn().with_context(|| cannot_start(&cpio))?;
     io::copy(&mut names.as_bytes(), &mut child.stdin.take().context("cpio has no input")?)?;
     ensure!(child.wait()?.success(), "cpio could not archive {}", tree.display());
     Ok(())
@@ -127,9 +110,7 @@ fn kernel(arch: Arch, kernel: Kernel) -> Result<PathBuf> {
     cache::entry(&format!("vm/linux-{}-{arch}", kernel.version()), |directory| {
         let scratch = directory.join("scratch");
         Archive::open(scratch.join("apt"), kernel.debian_suite(), arch)?.unpack_kernel(&scratch)?;
-        let modules = list(&scratch.join("lib/modules"))?
-            .pop()
-            .context("the kernel package has no modules")?;
+        let modules = list(&scratch.join("lib/modules"))?.pop().context("the kernel package has no modules")?;
         let release = modules.file_name().unwrap_or_default().to_string_lossy();
         copy(&scratch.join(format!("boot/vmlinuz-{release}")), &directory.join("vmlinuz"))?;
         let mut wanted = list(&modules.join("kernel/drivers/virtio"))?;
@@ -170,9 +151,7 @@ fn torch(arch: Arch) -> Result<PathBuf> {
 /// Compiles bytecode here, since an emulated guest would spend minutes on it.
 fn compile_python(tree: &Path) -> Result<()> {
     let mut compile = Command::new(python::interpreter(TORCH_PYTHON)?.join("bin/python"));
-    compile
-        .args(["-m", "compileall", "-qq", "--invalidation-mode=unchecked-hash"])
-        .arg(tree.join("usr/lib"));
+    compile.args(["-m", "compileall", "-qq", "--invalidation-mode=unchecked-hash"]).arg(tree.join("usr/lib"));
     // Packages ship a few files in newer syntax that they never import, so the exit status means nothing.
     compile.status().with_context(|| cannot_start(&compile))?;
     Ok(())

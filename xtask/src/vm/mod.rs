@@ -89,16 +89,11 @@ pub fn run(options: &Options) -> Result<()> {
     let results = fresh_dir(work.join("results"))?;
     let cases = options.cases();
 
-    let guest =
-        step("assemble the guest", || guest::build(options, &tracer.binary, &cases, &work))?;
+    let guest = step("assemble the guest", || guest::build(options, &tracer.binary, &cases, &work))?;
     step(&format!("run {name} in QEMU"), || qemu::boot(options, &guest, &results))?;
     std::fs::remove_file(&guest.initrd)?;
     let mut judge = Command::new(python);
-    judge
-        .arg(root().join("tests/vm/judge.py"))
-        .arg(&results)
-        .args([&arch.to_string(), kernel])
-        .args(cases);
+    judge.arg(root().join("tests/vm/judge.py")).arg(&results).args([&arch.to_string(), kernel]).args(cases);
     ensure!(
         judge.status().context("cannot start the judge")?.success(),
         "not every trace is right; the traces and logs are in {}",

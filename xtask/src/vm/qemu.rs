@@ -20,9 +20,7 @@ pub fn boot(options: &Options, guest: &Guest, results: &Path) -> Result<()> {
         // Armv8.2, like the Kunpeng 920 of most Ascend hosts.
         Arch::Aarch64 if options.torch => ("qemu-system-arm", "virt", "neoverse-n1", "ttyAMA0"),
         // Only `max` has pointer authentication. The architected cipher is slow, and LPA2 hangs Linux before 5.12.
-        Arch::Aarch64 => {
-            ("qemu-system-arm", "virt", "max,pauth-impdef=on,lpa2=off,sve=off,sme=off", "ttyAMA0")
-        }
+        Arch::Aarch64 => ("qemu-system-arm", "virt", "max,pauth-impdef=on,lpa2=off,sve=off,sme=off", "ttyAMA0"),
         Arch::X86_64 => ("qemu-system-x86", "q35", "Nehalem", "ttyS0"),
     };
     apt::install(&[package])?;
