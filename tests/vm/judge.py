@@ -15,8 +15,6 @@ from typing import Any
 import duckdb
 
 Row = dict[str, Any]
-# The legacy object may mark a stack as cut, but never before this many frames of a language.
-LEGACY_MINIMUM_FRAMES = 8
 
 
 class Wrong(Exception):
@@ -41,7 +39,6 @@ def table(trace: Path, name: str, order: str) -> list[Row]:
 @dataclass
 class Case:
     job: str
-    legacy: bool
     expected: list[Row]
     facts: Row
     events: list[Row]
@@ -51,13 +48,13 @@ class Case:
     def load(cls, directory: Path) -> Case:
         for program in ["job", "tracer"]:
             require_equal(f"the {program}'s exit status", (directory / f"{program}.status").read_text().strip(), "0")
-        job, _, bpf = directory.name.split(".")
+        job = directory.name.partition(".")[0]
         *expected, facts = map(json.loads, (directory / "record.jsonl").read_text().splitlines())
         require(expected, "the job recorded no event")
         stacks = defaultdict(list)
         for frame in table(directory / "trace", "stacks", "stack_id, depth"):
             stacks[frame["stack_id"]].append(frame)
-        return cls(job, bpf == "legacy", expected, facts, table(directory / "trace", "events", "seq"), stacks)
+        return cls(job, expected, facts, table(directory / "trace", "events", "seq"), stacks)
 
 
 def check_order(events: list[Row]) -> None:
@@ -77,17 +74,9 @@ def check_order(events: list[Row]) -> None:
             require_equal("the block of a free", event["block_id"], live.pop(key)["block_id"])
 
 
-def check_frames(case: Case, language: str, traced: list[Any], expected: list[Any], cut: bool) -> None:
-    if cut and case.legacy:
-        expected = expected[: max(len(traced), LEGACY_MINIMUM_FRAMES)]
-    require_equal(f"the {language} stack", traced, expected)
-
-
 def check_stack(case: Case, event: Row, expected: Row) -> None:
     frames = case.stacks.get(event["stack_id"])
     require(frames, f"an allocation has no stack: {event}")
-    cut = any(frame["cut"] for frame in frames)
-    require(case.legacy or not cut, f"a stack is cut: {frames[-1]}")
     require_equal("the depths of a stack", [frame["depth"] for frame in frames], list(range(len(frames))))
     names = [frame["function"] or "" for frame in frames]
     if event["layer"] == "driver":
@@ -97,17 +86,17 @@ def check_stack(case: Case, event: Row, expected: Row) -> None:
         # What lies beyond the job's own chain is glibc's start-up code.
         callers = frames[1 : 1 + len(expected["native"])]
         traced = [[frame["function"], Path(frame["file"] or "").name, frame["line"]] for frame in callers]
-        check_frames(case, "native", traced, [[name, "job.c", line] for name, line in expected["native"]], cut)
+        require_equal("the native stack", traced, [[name, "job.c", line] for name, line in expected["native"]])
 
     python = [frame for frame in frames if frame["lang"] == "python"]
     traced = [[frame["function"], frame["file"], frame["line"]] for frame in python]
-    check_frames(case, "Python", traced, expected.get("python", []), cut)
+    require_equal("the Python stack", traced, expected.get("python", []))
     if python:
         inner, outer = frames[: python[0]["depth"]], names[python[-1]["depth"] :]
         # libffi's frames have no names: its one exported function ends in a tail call.
         column, bridge = ("object", "/libffi.so") if case.job == "python" else ("function", "empty_memory_format::")
         require(any(bridge in (frame[column] or "") for frame in inner), f"no {bridge} below Python: {names}")
-        if not cut and event["tid"] == event["pid"]:
+        if event["tid"] == event["pid"]:
             require("Py_RunMain" in outer, f"Py_RunMain is not outside the Python frames: {names}")
 
 
@@ -157,10 +146,11 @@ def judge(directory: Path) -> str:
         require(
             case.facts["signs_return_addresses"], "the guest does not sign return addresses, so this proves nothing"
         )
+    for frames in case.stacks.values():
+        require(not any(frame["cut"] for frame in frames), f"a stack is cut: {frames[-1]}")
     check_order(case.events)
     (check_torch if case.job == "torch" else check_every_event)(case)
-    cut = sum(any(frame["cut"] for frame in frames) for frames in case.stacks.values())
-    return f"{len(case.events)} events, {len(case.stacks)} stacks, {cut} marked as cut"
+    return f"{len(case.events)} events, {len(case.stacks)} stacks"
 
 
 def main() -> None:
