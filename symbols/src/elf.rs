@@ -93,6 +93,7 @@ pub struct ElfFile {
     source: Box<dyn ReadAt>,
     length: u64,
     architecture: Architecture,
+    pub(crate) entry_point: u64,
     segments: Vec<elf::ProgramHeader64<LE>>,
     sections: Vec<elf::SectionHeader64<LE>>,
     section_names: Vec<u8>,
@@ -112,6 +113,7 @@ impl ElfFile {
             source: Box::new(source),
             length,
             architecture: Architecture::X86_64,
+            entry_point: 0,
             segments: Vec::new(),
             sections: Vec::new(),
             section_names: Vec::new(),
@@ -127,6 +129,7 @@ impl ElfFile {
             elf::EM_AARCH64 => Architecture::Aarch64,
             _ => return Err(ElfError::Unsupported),
         };
+        file.entry_point = header.e_entry.get(LE);
         file.segments = file.table(header.e_phoff.get(LE), header.e_phnum.get(LE).into())?;
         file.sections = file.table(header.e_shoff.get(LE), header.e_shnum.get(LE).into())?;
         let names = file.sections.get(usize::from(header.e_shstrndx.get(LE)));

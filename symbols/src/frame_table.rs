@@ -11,6 +11,8 @@ use crate::{Architecture, ElfError, ElfFile};
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
+const START_UP_BYTES: u64 = 64;
+
 /// What a [`Place`] is measured from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Base {
@@ -50,6 +52,8 @@ pub(crate) enum Rule {
 /// A file's unwind tables.
 pub struct FrameTable {
     architecture: Architecture,
+    /// `_start`, which has no entry in programs built with an old C library.
+    start_up: Range<u64>,
     bases: BaseAddresses,
     entries: Vec<u8>,
     index: Vec<u8>,
@@ -61,7 +65,8 @@ impl FrameTable {
         let start = |name| file.section_range(name).map_or(0, |range| range.start);
         let bases = BaseAddresses::default().set_eh_frame(start(".eh_frame")).set_eh_frame_hdr(start(".eh_frame_hdr"));
         let (entries, index) = (file.section(".eh_frame")?, file.section(".eh_frame_hdr")?);
-        Ok(Self { architecture: file.architecture(), bases, entries, index })
+        let start_up = file.entry_point..file.entry_point.saturating_add(START_UP_BYTES);
+        Ok(Self { architecture: file.architecture(), start_up, bases, entries, index })
     }
 
     fn section(&self) -> EhFrame<Bytes<'_>> {
@@ -85,7 +90,9 @@ impl FrameTable {
 
     /// `None` if there is no entry, or it needs more registers than the stack, frame and link registers.
     pub(crate) fn rule(&self, address: u64, context: &mut UnwindContext<usize>) -> Option<Rule> {
-        let entry = self.entry(address)?;
+        let Some(entry) = self.entry(address) else {
+            return self.start_up.contains(&address).then_some(Rule::Outermost);
+        };
         let row = entry.unwind_info_for_address(&self.section(), &self.bases, context, address).ok()?;
         let saved = |rule: Option<RegisterRule<usize>>, register: Base| match rule {
             None | Some(RegisterRule::SameValue | RegisterRule::Undefined) => Place::new(register, 0, false),

@@ -145,3 +145,19 @@ pub fn demangle(name: &str) -> String {
     }
     text.0
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn demangles_cpp_and_rust_and_keeps_the_rest() {
+        assert_eq!(
+            demangle("_ZN7c10_npu19NPUCachingAllocator9FreeBlockEPv"),
+            "c10_npu::NPUCachingAllocator::FreeBlock"
+        );
+        assert_eq!(demangle("_ZN4core3fmt5write17h0123456789abcdefE"), "core::fmt::write");
+        assert_eq!(["f", "_Zbroken"].map(demangle), ["f", "_Zbroken"]);
+        assert_eq!(demangle(&"é".repeat(5000)).len(), MAX_NAME_BYTES);
+    }
+}

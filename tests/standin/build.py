@@ -83,9 +83,9 @@ def torch_stubs(package: Path) -> dict[str, str]:
     wanted = imports(main) | set(LOOKED_UP.split())
     for other in [*package.glob("_C*.so"), *package.glob("lib/libtensorpipe.so")]:
         wanted |= imports(other.read_bytes())
-    for source in HERE.glob("torch/*.c"):
-        wanted -= set(re.findall(r"^CANN_API [^(]*?(\w+)\(", source.read_text(), re.MULTILINE))
-    wanted -= API.keys()
+    sources = "".join(source.read_text() for source in HERE.glob("torch/*.c"))
+    defined = set(re.findall(r"^CANN_API [^(]*?(\w+)\(", sources, re.MULTILINE))
+    wanted -= defined | API.keys()
 
     def matching(pattern: str) -> str:
         return stubs(name for name in wanted if re.match(pattern, name))
@@ -97,7 +97,7 @@ def torch_stubs(package: Path) -> dict[str, str]:
         "acl": matching(r"acl(?!nn)|Msprof"),
         "runtime": matching(r"rts?[A-Z]"),
         "hccl": matching(r"Hccl"),
-        "opapi": stubs(operators | {f"{name}GetWorkspaceSize" for name in operators}),
+        "opapi": stubs((operators | {f"{name}GetWorkspaceSize" for name in operators}) - defined),
     }
 
 

@@ -140,6 +140,10 @@ pub struct Peek {
     pub address: u64,
     /// Asked: nonzero if that is a user address.
     pub is_user: u64,
+    /// Asked: which argument of the probed function to read. Answered: its value.
+    pub argument: u64,
+    /// Scratch space for that.
+    pub registers: [u64; 8],
     /// Answered: the calling thread's `task_struct`.
     pub task: u64,
     /// Answered: its ids in the host's pid namespace, the process in the upper half.

@@ -52,7 +52,9 @@ pub fn forked(child: u64) -> Option<()> {
     }
     let pid = id_of(child, kernel);
     match followed(ids(kernel).0) {
-        Some(parent) if settings.follow != 0 && pid != 0 => FOLLOWED.insert(pid, Followed { has_own_probes: 0, ..parent }, 0).ok(),
+        Some(parent) if settings.follow != 0 && pid != 0 => {
+            FOLLOWED.insert(pid, Followed { has_own_probes: 0, ..parent }, 0).ok()
+        }
         _ => FOLLOWED.remove(pid).ok(),
     }
 }
@@ -69,6 +71,8 @@ pub fn peek(hit: Hit) -> Option<()> {
     let peek = unsafe { &mut *PEEK.get_ptr_mut(0)? };
     peek.task = current();
     peek.host_ids = bpf_get_current_pid_tgid();
+    hit.save_arguments(&mut peek.registers);
+    peek.argument = hit.argument(&peek.registers, peek.argument).unwrap_or(0);
     if peek.is_user == 0 {
         peek.readable = memory::kernel_into(&mut peek.bytes, peek.address).into();
     } else {

@@ -48,6 +48,7 @@ impl Findings {
 }
 
 pub fn run(options: &DoctorOptions) -> Result<ExitCode> {
+    host::check_own_proc()?;
     let mut findings = Findings::default();
     let returns_are_safe = examine_host(options, &mut findings);
     if let Some(pid) = options.pid {

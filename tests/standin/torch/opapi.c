@@ -18,3 +18,9 @@ CANN_API int aclDestroyBoolArray(void *array) { return ACL_OK; }
 CANN_API int aclDestroyFloatArray(void *array) { return ACL_OK; }
 CANN_API int aclDestroyTensorList(void *list) { return ACL_OK; }
 CANN_API int aclDestroyScalarList(void *list) { return ACL_OK; }
+
+/* One operator asks for scratch space, so that torch_npu's workspace pool is used. */
+CANN_API int aclnnReluGetWorkspaceSize(void *self, void *out, uint64_t *size, void **executor) {
+    *size = 4096;
+    return ACL_OK;
+}

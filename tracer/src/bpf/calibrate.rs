@@ -1,4 +1,4 @@
-//! The start-up self-test. The tracer probes a function of its own, checks that user memory can be read, and finds
+//! The start-up self-test. The tracer probes a function of its own, checks that arguments and user memory can be read, and finds
 //! the few kernel fields that it needs by looking in two of its threads' `task_struct`s for values that it knows.
 
 use std::{fs::File, hint::black_box, process, thread};
@@ -17,15 +17,25 @@ const UPID_BYTES: usize = 16;
 const MAX_NAMESPACE_LEVEL: usize = 32;
 const DESCRIPTOR_BYTES: u64 = 1024;
 
+/// Enough that some are passed on the stack, on both architectures.
+const ARGUMENTS: [u64; 10] = [101, 102, 103, 104, 105, 106, 107, 108, 109, 110];
+
+type ProbePoint = extern "C" fn(u64, u64, u64, u64, u64, u64, u64, u64, u64, u64);
+
 /// The function that self-tests probe.
 #[inline(never)]
-pub(super) fn probe_point() {
-    black_box("probed by the self-test");
+extern "C" fn probe_point(a: u64, b: u64, c: u64, d: u64, e: u64, f: u64, g: u64, h: u64, i: u64, j: u64) {
+    black_box([a, b, c, d, e, f, g, h, i, j]);
+}
+
+pub(super) fn hit_probe_point() {
+    let [a, b, c, d, e, f, g, h, i, j] = ARGUMENTS;
+    black_box(probe_point as ProbePoint)(a, b, c, d, e, f, g, h, i, j);
 }
 
 /// The tracer's own executable, and where [`probe_point`] is in it.
 pub(super) fn own_probe_point() -> Result<(File, u64)> {
-    let address = probe_point as fn() as usize as u64;
+    let address = probe_point as ProbePoint as usize as u64;
     let maps = Process::myself()?.maps()?;
     let map =
         maps.iter().find(|map| (map.address.0..map.address.1).contains(&address)).context("own code is not mapped")?;
@@ -33,7 +43,7 @@ pub(super) fn own_probe_point() -> Result<(File, u64)> {
 }
 
 fn peek(control: &mut Control, address: u64, is_user: bool) -> Result<Peek> {
-    let answer = control.peek(Peek { address, is_user: is_user.into(), ..Peek::zeroed() }, black_box(probe_point))?;
+    let answer = control.peek(Peek { address, is_user: is_user.into(), ..Peek::zeroed() }, hit_probe_point)?;
     ensure!(answer.task != 0, "a test probe did not fire");
     Ok(answer)
 }
@@ -127,6 +137,10 @@ fn check_user_reads(control: &mut Control) -> Result<()> {
         read(control, black_box(pattern.as_ptr()) as u64, PEEK_BYTES, true)? == pattern,
         "user memory cannot be read"
     );
+    for (argument, expected) in (0..).zip(ARGUMENTS) {
+        let answer = control.peek(Peek { argument, ..Peek::zeroed() }, hit_probe_point)?;
+        ensure!(answer.argument == expected, "argument {argument} of a function cannot be read");
+    }
     Ok(())
 }
 

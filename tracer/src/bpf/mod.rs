@@ -43,7 +43,6 @@ pub struct Resident {
 impl Kernel {
     /// Loads the best programs that this kernel accepts. `settings` lacks what is measured here.
     pub fn load(choice: BpfChoice, buffer_bytes: u32, settings: Settings) -> Result<Self> {
-        host::check_own_proc()?;
         // Kernels before 5.11 charge maps to this limit. Later ones do not, and may refuse to raise it.
         host::raise_limit(Resource::Memlock);
         host::raise_limit(Resource::Nofile);

@@ -2,7 +2,6 @@
 //! know, and the process dies. Vendors backport both the fault and the fix, so this tries it on a process of our own.
 
 use std::{
-    hint::black_box,
     io::{self, Read as _},
     process::{Command, Stdio},
 };
@@ -52,6 +51,6 @@ pub fn be_subject() -> Result<()> {
     if unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) } != 0 {
         return Err(io::Error::last_os_error().into());
     }
-    black_box(calibrate::probe_point as fn())();
+    calibrate::hit_probe_point();
     Ok(())
 }

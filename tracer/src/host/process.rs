@@ -6,7 +6,7 @@ use std::{
     fs::{self, File},
     io::{self, BufRead as _, BufReader, Read as _},
     os::unix::ffi::OsStrExt as _,
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Result, anyhow, bail};
@@ -112,15 +112,21 @@ pub fn descendants(roots: &[u32]) -> Vec<u32> {
     found.split_off(roots.len())
 }
 
+/// `/proc` gives paths from the tracer's root. This gives one from `root`, as a process under `chroot` knows it.
+pub fn within(root: &Path, path: &Path) -> PathBuf {
+    path.strip_prefix(root).map_or_else(|_| path.to_owned(), |rest| Path::new("/").join(rest))
+}
+
 /// Parsed by hand, since paths need not be UTF-8.
 pub fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
+    let root = fs::read_link(format!("/proc/{pid}/root"))?;
     let parse = |line: &[u8]| {
         let mut fields = line.splitn(6, |&byte| byte == b' ');
         let mut next = || str::from_utf8(fields.next()?).ok();
         let hex = |text: &str| u64::from_str_radix(text, 16).ok();
         let ((start, end), permissions, offset, _device, inode) =
             (next()?.split_once('-')?, next()?, next()?, next()?, next()?);
-        let path = OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into();
+        let path = within(&root, OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).as_ref());
         let mapping =
             Mapping { start: hex(start)?, end: hex(end)?, offset: hex(offset)?, inode: inode.parse().ok()?, path };
         permissions.contains('x').then_some(mapping)

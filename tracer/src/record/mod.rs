@@ -54,6 +54,7 @@ const COMMAND_NOT_FOUND: u8 = 127;
 const COMMAND_CANNOT_RUN: u8 = 126;
 
 pub fn run(options: RecordOptions) -> Result<ExitCode> {
+    crate::host::check_own_proc()?;
     let mut pids = options.pid.iter().map(|&pid| process::find(pid)).collect::<Result<Vec<u32>>>()?;
     pids.sort_unstable();
     pids.dedup();

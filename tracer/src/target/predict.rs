@@ -16,7 +16,8 @@ use super::Root;
 use crate::host::process::{self, Environment};
 
 const SYSTEM_DIRECTORIES: [&str; 3] = ["/usr/local/lib", "/usr/lib64", "/usr/lib"];
-const MAX_WORDS: usize = 256;
+const MAX_WORDS: usize = 512;
+const MAX_SCRIPT_BYTES: u64 = 32 << 10;
 
 /// A command, and where it runs.
 pub struct Setting {
@@ -36,9 +37,10 @@ pub struct Prediction {
 
 impl Setting {
     pub fn of(pid: u32, root: Root) -> Self {
-        let link = |name| std::fs::read_link(format!("/proc/{pid}/{name}")).unwrap_or_default();
+        let link = |name| root.read_link(&format!("/proc/{pid}/{name}")).unwrap_or_default();
         let command = format!("{} {}", process::command_line(pid).unwrap_or_default(), link("exe").display());
-        Self { root, directory: link("cwd"), environment: process::environment(pid).unwrap_or_default(), command }
+        let directory = link("cwd");
+        Self { root, directory, environment: process::environment(pid).unwrap_or_default(), command }
     }
 
     fn list(&self, variable: &str) -> Vec<PathBuf> {
@@ -57,23 +59,34 @@ impl Setting {
         directories.iter().map(|directory| directory.join(program)).find(|path| self.root.open(path).is_some())
     }
 
-    /// Every word that may name something, inside `bash -c '…'` and `env NAME=a:b` too.
-    fn words(text: &str) -> impl Iterator<Item = &Path> {
-        let words = text.split(|c: char| c.is_whitespace() || "=:;&|()'\"!#".contains(c));
-        words.filter(|word| !word.is_empty()).take(MAX_WORDS).map(Path::new)
+    /// The part of a script that may name other programs: all of a shell script, and otherwise its `#!` line.
+    fn script_text(&self, path: &Path) -> Option<String> {
+        let mut start = Vec::new();
+        self.root.open(path)?.take(MAX_SCRIPT_BYTES).read_to_end(&mut start).ok()?;
+        let text = String::from_utf8_lossy(&start);
+        let interpreter = text.strip_prefix("#!").and_then(|rest| rest.lines().next());
+        let is_shell = name_of(path).ends_with(".sh") || interpreter.is_some_and(|line| line.contains("sh"));
+        if is_shell { Some(text.as_ref()) } else { interpreter }.map(str::to_owned)
     }
 
-    /// The programs that the command names, their interpreters, and the Python that a script would get.
-    fn programs(&self) -> Vec<PathBuf> {
-        let mut programs = Vec::new();
-        for program in Self::words(&self.command).filter_map(|word| self.find_program(word)) {
-            let mut start = Vec::new();
-            let _ = self.root.open(&program).map(|file| file.take(256).read_to_end(&mut start));
-            let start = String::from_utf8_lossy(&start);
-            let first_line = start.strip_prefix("#!").and_then(|rest| rest.lines().next()).unwrap_or_default();
-            programs.push(program);
-            programs.extend(Self::words(first_line).filter_map(|word| self.find_program(word)));
-        }
+    /// Every word that may name something: inside `bash -c '…'`, `env NAME=a:b` and the scripts named too.
+    fn words(&self) -> Vec<PathBuf> {
+        let split = |text: &str| -> Vec<PathBuf> {
+            let words = text.split(|c: char| c.is_whitespace() || "=:;&|()'\"!#".contains(c));
+            words.filter(|word| !word.is_empty()).map(PathBuf::from).collect()
+        };
+        let mut words = split(&self.command);
+        words.truncate(MAX_WORDS);
+        let scripts = words.iter().map(|word| self.find_program(word).unwrap_or_else(|| self.directory.join(word)));
+        let in_scripts: Vec<PathBuf> =
+            scripts.filter_map(|path| self.script_text(&path)).flat_map(|text| split(&text)).collect();
+        let mut seen = BTreeSet::new();
+        words.into_iter().chain(in_scripts).filter(|word| seen.insert(word.clone())).take(MAX_WORDS).collect()
+    }
+
+    /// The programs that `words` name, and the Python that a script would get.
+    fn programs(&self, words: &[PathBuf]) -> Vec<PathBuf> {
+        let mut programs: Vec<PathBuf> = words.iter().filter_map(|word| self.find_program(word)).collect();
         programs.extend(["python", "python3"].iter().filter_map(|name| self.find_program(name.as_ref())));
         // A virtual environment's `python` is a link, and both ends have packages.
         programs
@@ -83,8 +96,8 @@ impl Setting {
             .collect()
     }
 
-    fn library_directories(&self, programs: &[PathBuf]) -> Vec<PathBuf> {
-        let named = Self::words(&self.command).filter(|word| word.as_os_str().as_encoded_bytes().contains(&b'/'));
+    fn library_directories(&self, words: &[PathBuf], programs: &[PathBuf]) -> Vec<PathBuf> {
+        let named = words.iter().filter(|word| word.as_os_str().as_encoded_bytes().contains(&b'/'));
         let mut directories: Vec<PathBuf> = named.map(|word| self.directory.join(word)).collect();
         directories.extend(self.list("LD_LIBRARY_PATH"));
         for program in programs {
@@ -102,8 +115,13 @@ impl Setting {
 
     /// The library directories of the first Python installation that has torch_npu.
     fn package_directories(&self, programs: &[PathBuf]) -> Vec<PathBuf> {
-        let pythons = programs.iter().filter(|program| name_of(program).starts_with("python"));
-        let prefixes = pythons.filter_map(|python| Some(python.parent()?.parent()?.to_owned()));
+        // `torchrun` and `pytest` are beside their Python. So is `bash`, which says nothing about the job.
+        let is_telling = |program: &&PathBuf| {
+            name_of(program).starts_with("python") || !(program.starts_with("/usr/bin") || program.starts_with("/bin"))
+        };
+        let mut seen = BTreeSet::new();
+        let prefixes = programs.iter().filter(is_telling).filter_map(|program| program.parent()?.parent());
+        let prefixes = prefixes.filter(|prefix| seen.insert(*prefix)).map(Path::to_owned);
         let prefixes = prefixes.chain(self.list("HOME").into_iter().map(|home| home.join(".local")));
         let versions =
             prefixes.flat_map(|prefix| ["lib", "lib64", "local/lib"].map(|lib| self.root.list(&prefix.join(lib))));
@@ -115,8 +133,9 @@ impl Setting {
     }
 
     pub fn predict(&self) -> Prediction {
-        let programs = self.programs();
-        let mut directories = self.library_directories(&programs);
+        let words = self.words();
+        let programs = self.programs(&words);
+        let mut directories = self.library_directories(&words, &programs);
         directories.extend(self.package_directories(&programs));
         // Like the loader, take the first of each name.
         let mut names = BTreeSet::new();

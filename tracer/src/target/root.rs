@@ -15,7 +15,7 @@ use rustix::{
     io::Errno,
 };
 
-use crate::host::process::Mapping;
+use crate::host::process::{Mapping, within};
 
 const LOCATE_ONLY: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
@@ -55,7 +55,12 @@ impl Root {
 
     /// `path` with its links followed.
     pub fn real_path(&self, path: &Path) -> Option<PathBuf> {
-        std::fs::read_link(path_of(&self.locate(path)?)).ok()
+        self.read_link(&path_of(&self.locate(path)?))
+    }
+
+    /// Where one of `/proc`'s links leads, from this root.
+    pub(super) fn read_link(&self, link: &str) -> Option<PathBuf> {
+        Some(within(&std::fs::read_link(path_of(&self.0)).ok()?, &std::fs::read_link(link).ok()?))
     }
 
     /// What is in a directory, in order.
@@ -73,7 +78,7 @@ impl Root {
         let link = format!("/proc/{pid}/map_files/{:x}-{:x}", mapping.start, mapping.end);
         let is_same = |file: &File| file.metadata().is_ok_and(|metadata| metadata.ino() == mapping.inode);
         // Overlay file systems can give one file two inode numbers, so the name may vouch for it instead.
-        let has_same_name = || std::fs::read_link(&link).is_ok_and(|path| path == mapping.path);
+        let has_same_name = || self.read_link(&link).is_some_and(|path| path == mapping.path);
         let mapped = fs::open(&link, LOCATE_ONLY, Mode::empty()).ok().as_ref().and_then(open_regular);
         mapped.filter(|file| is_same(file) || has_same_name()).or_else(|| self.open(&mapping.path).filter(is_same))
     }
