@@ -131,6 +131,7 @@ impl Api {
         let (kind, handle) = match self.action {
             Action::SetDevice => return Observation::DeviceChosen(subject.map(|id| id as u32)),
             Action::SetContext => return Observation::DeviceChosen(None),
+            _ if subject.is_none() && !failed => return Observation::Lost,
             _ if subject == Some(0) => return Observation::Nothing,
             Action::Alloc if placement.is_reservation => (Kind::Reserve, None),
             Action::Alloc => (Kind::Alloc, None),

@@ -28,6 +28,9 @@ pub struct Findings {
     pub probes: Vec<Probe>,
     /// It defines the vendor's functions only for linkers to see, and they do nothing. It has no probes.
     pub is_link_stub: bool,
+    /// It is somebody else's C++ behind the vendor's names. A return probe would turn an exception from it into an
+    /// abort, so those functions have no probes.
+    pub may_throw: bool,
     /// What was looked for in it and cannot be probed.
     pub problems: Vec<torch_npu::LocateError>,
 }
@@ -56,8 +59,12 @@ pub fn inspect(file: &ElfFile, path: &Path) -> Result<Findings, ElfError> {
     }
     findings.probes.retain(|probe| file.offset_of(probe.address).is_ok_and(|at| file.code_address_of(at).is_some()));
 
-    if cann::is_stub_path(path) && findings.probes.iter().any(|probe| matches!(probe.role, Role::Api(_))) {
-        return Ok(Findings { is_link_stub: true, ..Findings::default() });
+    if findings.probes.iter().any(|probe| matches!(probe.role, Role::Api(_))) {
+        findings.is_link_stub = cann::is_stub_path(path);
+        findings.may_throw = !cann::is_own_file(path) && file.mentions_any(&["__cxa_throw", "__gxx_personality_v0"]);
+        if findings.is_link_stub || findings.may_throw {
+            findings.probes.retain(|probe| !matches!(probe.role, Role::Api(_)));
+        }
     }
     if is_torch_npu {
         match torch_npu::locate(file) {

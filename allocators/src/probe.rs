@@ -52,6 +52,8 @@ pub enum Observation {
     Backward,
     /// It changes nothing.
     Nothing,
+    /// An event whose values could not be read, because their page was away just then.
+    Lost,
     /// The site is not what it was taken for, and nothing from its layer can be trusted.
     Implausible,
 }

@@ -7,13 +7,17 @@ use memscope_allocators::{
 };
 use memscope_common::{Capture, EventRecord, Header, Registers};
 
-fn pool_size(site: PoolSite, tags: [u8; 4], size: i64) -> Option<u64> {
+fn observe(site: PoolSite, tags: [u8; 4], size: i64, unreadable: u32) -> Observation {
     let values = [u32::from_le_bytes(tags).into(), 0x1000, size as u64, 512, 2048, 512];
     let (header, capture) =
-        (Header { kind: Header::EVENT, host_tid: 1, time: 1 }, Capture { values, ..Capture::default() });
+        (Header { kind: Header::EVENT, host_tid: 1, time: 1 }, Capture { site: 0, unreadable, values });
     let registers = Registers::default();
     let record = EventRecord { header, pid: 1, tid: 1, status: 0, flags: 0, outer: capture, inner: capture, registers };
-    match Role::TorchNpu(site).observe(&Role::TorchNpu(site), &record) {
+    Role::TorchNpu(site).observe(&Role::TorchNpu(site), &record)
+}
+
+fn pool_size(site: PoolSite, tags: [u8; 4], size: i64) -> Option<u64> {
+    match observe(site, tags, size, 0) {
         Observation::Event(event, DeviceId::User(3)) => event.size,
         other => {
             assert_eq!(other, Observation::Implausible);
@@ -46,4 +50,9 @@ fn the_visible_list_ends_at_the_first_stray_character() {
 fn a_namespace_table_that_is_not_understood_is_ignored() {
     assert_eq!(namespace_devices("something else\n0 1\n", |_| true), None);
     assert_eq!(namespace_devices("ns_id 1 root_tgid 9 x\nlogic_devid udevid\n 0 5\n", |pid| pid == 8), None);
+}
+
+#[test]
+fn an_unreadable_report_is_one_lost_event_and_no_reason_to_distrust_the_site() {
+    assert_eq!(observe(PoolSite::Alloc(Pool::Caching), [0; 4], 0, 1), Observation::Lost);
 }

@@ -24,7 +24,8 @@ impl Location {
     /// Python frame; failing that the native code that called the probed library.
     pub fn of(stack: &[Frame]) -> Self {
         let mut python = stack.iter().filter(|frame| frame.lang == Language::Python);
-        let is_users = |frame: &&Frame| frame.file.as_deref().is_some_and(|file| !is_library_file(file));
+        // A frame that could not be read may be the one, and its caller must not take the blame.
+        let is_users = |frame: &&Frame| frame.file.as_deref().is_none_or(|file| !is_library_file(file));
         let frame = python.clone().find(is_users).or_else(|| python.next()).or_else(|| native_caller(stack));
         frame.map_or_else(Self::default, |frame| Self {
             file: frame.file.clone().or_else(|| frame.object.clone()),
@@ -100,6 +101,7 @@ mod tests {
         assert_eq!(Location::of(&[native("a.so", 1), python(library)]).file.as_deref(), Some(library));
         assert_eq!(Location::of(&[native("a.so", 1), native("a.so", 2), native("job", 3)]).line, Some(3));
         assert_eq!(Location::of(&[native("job", 1), native("job", 2), native("libc.so.6", 3)]).line, Some(2));
+        assert_eq!(Location::of(&[Frame { file: None, ..python("") }, python("main.py")]).file, None);
         assert_eq!(Location::of(&[]), Location::default());
     }
 }

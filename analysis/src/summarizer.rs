@@ -50,6 +50,7 @@ pub struct Summarizer {
     latest: i64,
     next_seq: u64,
     missing_rows: u64,
+    written_rows: u64,
 }
 
 fn part_of(layer: Layer, api: &Option<Text>, module: &Option<Text>) -> Option<Text> {
@@ -61,6 +62,7 @@ impl Summarizer {
     pub fn add_recording(&mut self, recording: Recording) {
         self.started = self.started.or(Some(recording.ts_ns));
         self.latest = self.latest.max(recording.end_ts_ns.unwrap_or(recording.ts_ns));
+        self.written_rows = self.written_rows.max(recording.event_rows.unwrap_or(0));
         self.summary.finished |= recording.end_ts_ns.is_some();
     }
 
@@ -91,15 +93,19 @@ impl Summarizer {
         self.stacks.insert(first.stack_id, (location, first.cut.is_some()));
     }
 
+    /// Notes the rows that should have come before `seq` and did not.
+    fn skip_to(&mut self, seq: u64) {
+        if seq > self.next_seq {
+            self.missing_rows = self.missing_rows.saturating_add(seq - self.next_seq);
+            self.accounts.values_mut().for_each(|account| account.doubt_all(seq));
+        }
+    }
+
     /// Takes the next event, which the ledger completes.
     pub fn apply(&mut self, event: &mut Event) {
-        self.missing_rows = self.missing_rows.saturating_add(event.seq.saturating_sub(self.next_seq));
-        let follows_missing_rows = event.seq > self.next_seq;
+        self.skip_to(event.seq);
         self.next_seq = self.next_seq.max(event.seq.saturating_add(1));
         self.latest = self.latest.max(event.ts_ns);
-        if follows_missing_rows {
-            self.accounts.values_mut().for_each(|account| account.doubt_all(event.seq));
-        }
 
         let change = self.ledger.apply(event);
         let stack_of = |id: Option<u64>| id.and_then(|id| self.stacks.get(&id).copied()).unwrap_or((NOWHERE, false));
@@ -155,6 +161,7 @@ impl Summarizer {
 
     /// The result.
     pub fn finish(mut self) -> Summary {
+        self.skip_to(self.written_rows);
         let mut locations = vec![Location::default(); self.locations.len() + 1];
         for (location, index) in self.locations {
             locations[index as usize] = location;

@@ -51,7 +51,7 @@ impl Display for Counted {
 impl Display for Location {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match (&self.file, &self.function) {
-            (None, None) => return f.write_str("(no stack)"),
+            (None, None) => return f.write_str("(unknown)"),
             (file, _) => Printable(file.as_deref().unwrap_or("?")).fmt(f)?,
         }
         self.line.iter().try_for_each(|line| write!(f, ":{line}"))?;

@@ -112,6 +112,8 @@ pub struct Recording {
     pub ts_ns: i64,
     /// When it ended, in the second row.
     pub end_ts_ns: Option<i64>,
+    /// How many rows `events` has, in the second row.
+    pub event_rows: Option<u64>,
     /// The host's name.
     pub host: Text,
     /// Its kernel's release.

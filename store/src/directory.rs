@@ -28,6 +28,13 @@ pub struct Owner {
     pub gid: u32,
 }
 
+/// Makes a new private file, with the same care as a trace.
+pub fn create_file(path: &Path, owner: Option<Owner>) -> Result<File, StoreError> {
+    let directory = Directory::create(path.parent().unwrap_or(path), owner)?;
+    let file = directory.create_file(path.file_name().unwrap_or(".".as_ref()));
+    file.map_err(|error| StoreError::CreateFile(path.to_owned(), error))
+}
+
 pub(crate) struct Directory {
     fd: OwnedFd,
     owner: Option<Owner>,
@@ -36,6 +43,15 @@ pub(crate) struct Directory {
 impl Directory {
     /// Opens `path`, making what is missing of it. It must be empty.
     pub(crate) fn create_empty(path: &Path, owner: Option<Owner>) -> Result<Self, StoreError> {
+        let directory = Self::create(path, owner)?;
+        match directory.has_entries() {
+            Ok(false) => Ok(directory),
+            Ok(true) => Err(StoreError::AlreadyUsed(path.to_owned())),
+            Err(error) => Err(StoreError::Create(path.to_owned(), error.into())),
+        }
+    }
+
+    fn create(path: &Path, owner: Option<Owner>) -> Result<Self, StoreError> {
         let failed = |error: Errno| StoreError::Create(path.to_owned(), error.into());
         let steps_of = |path: &Path| path.iter().rev().map(OsStr::to_owned).collect::<Vec<OsString>>();
         let open = |parent: &dyn std::os::fd::AsFd, name: &OsStr| {
@@ -62,9 +78,6 @@ impl Directory {
             }
             let target = fs::readlinkat(&next, "", Vec::new()).map_err(failed)?;
             steps.extend(steps_of(OsStr::from_bytes(target.as_bytes()).as_ref()));
-        }
-        if here.has_entries().map_err(failed)? {
-            return Err(StoreError::AlreadyUsed(path.to_owned()));
         }
         Ok(here)
     }
@@ -104,14 +117,18 @@ impl Directory {
         }
     }
 
+    fn create_file(&self, name: &OsStr) -> io::Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let fd = fs::openat(&self.fd, name, flags, Mode::RUSR | Mode::WUSR)?;
+        self.hand_over(&fd)?;
+        Ok(fd.into())
+    }
+
     /// Writes a file under a name that readers ignore, and gives it its own once it is whole.
     pub(crate) fn publish(&self, name: &str, contents: &[u8]) -> io::Result<()> {
         let unfinished = format!(".{name}.unfinished");
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let fd = fs::openat(&self.fd, &unfinished, flags, Mode::RUSR | Mode::WUSR)?;
         let write = || {
-            self.hand_over(&fd)?;
-            let mut file = File::from(fd);
+            let mut file = self.create_file(unfinished.as_ref())?;
             file.write_all(contents)?;
             file.sync_data()?;
             Ok(fs::renameat(&self.fd, &unfinished, &self.fd, name)?)

@@ -8,7 +8,7 @@ mod writer;
 
 use std::{io, path::PathBuf};
 
-pub use directory::Owner;
+pub use directory::{Owner, create_file};
 pub use reader::TraceReader;
 pub use tables::Table;
 pub use writer::TraceWriter;
@@ -31,6 +31,9 @@ pub enum StoreError {
     /// The output directory could not be made.
     #[error("cannot create the output directory {0}: {1}; choose a writable place with --output")]
     Create(PathBuf, io::Error),
+    /// An output file could not be made.
+    #[error("cannot create {0}: {1}; choose a new file in a writable directory")]
+    CreateFile(PathBuf, io::Error),
     /// A file could not be written.
     #[error(
         "cannot write to {0}: {1}; what was written before still opens with `report`; \

@@ -9,7 +9,7 @@ use std::{
     sync::Once,
 };
 
-use memscope_ledger::Event;
+use memscope_ledger::{Event, Recording};
 use parquet::{
     errors::ParquetError,
     file::reader::{FileReader as _, SerializedFileReader},
@@ -23,7 +23,8 @@ const MAX_DEPTH: usize = 8;
 /// A trace on disk, which may still be growing.
 pub struct TraceReader {
     path: PathBuf,
-    /// Listed first, so that all that they refer to is there when the other tables are listed.
+    /// Listed in the reverse of the order of writing, so that each finds all that it refers to.
+    recording_files: Vec<PathBuf>,
     event_files: Vec<PathBuf>,
 }
 
@@ -31,17 +32,21 @@ impl TraceReader {
     /// Checks that `path` is a trace.
     pub fn open(path: &Path) -> Result<Self, StoreError> {
         fs::metadata(path).map_err(|error| StoreError::Read(path.to_owned(), error))?;
+        let recording_files = files_of(&path.join(Recording::NAME))?;
         let event_files = files_of(&path.join(Event::NAME))?;
         if event_files.is_empty() {
             return Err(StoreError::NotATrace(path.to_owned()));
         }
-        Ok(Self { path: path.to_owned(), event_files })
+        Ok(Self { path: path.to_owned(), recording_files, event_files })
     }
 
     /// Calls `visit` with each row of a table, in the order written.
     pub fn for_each<R: Table>(&self, mut visit: impl FnMut(R)) -> Result<(), StoreError> {
-        let is_events = R::NAME == Event::NAME;
-        let files = if is_events { self.event_files.clone() } else { files_of(&self.path.join(R::NAME))? };
+        let files = match R::NAME {
+            Recording::NAME => self.recording_files.clone(),
+            Event::NAME => self.event_files.clone(),
+            name => files_of(&self.path.join(name))?,
+        };
         files.iter().try_for_each(|file| read_file(file, &mut visit))
     }
 }

@@ -55,4 +55,4 @@ table!(Frame, "stacks":
 );
 table!(Process, "processes": process_id, pid, parent_pid, ts_ns, attached_late, command, container_id, python);
 table!(Notice, "notices": ts_ns, end_ts_ns, pid, code, message);
-table!(Recording, "recordings": ts_ns, end_ts_ns, host, kernel, architecture, tool_version, options);
+table!(Recording, "recordings": ts_ns, end_ts_ns, event_rows, host, kernel, architecture, tool_version, options);

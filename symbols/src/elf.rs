@@ -8,6 +8,10 @@ use object::{
     read::elf::NoteIterator,
 };
 
+use crate::budget::Claim;
+
+const MAX_SECTION_NAMES: u64 = 1 << 20;
+
 /// The most that is read, or decompressed, in one piece.
 const MAX_READ: u64 = 512 << 20;
 
@@ -48,6 +52,9 @@ pub enum ElfError {
     /// An address is in none of its segments.
     #[error("it has nothing at address {0:#x}")]
     NoSuchAddress(u64),
+    /// The limit on what is kept for all files has been reached.
+    #[error("the targets' files have more tables than the tracer keeps in memory")]
+    OverBudget,
     /// A part of it makes no sense.
     #[error("its {0} is missing or corrupt")]
     Corrupt(&'static str),
@@ -97,6 +104,7 @@ pub struct ElfFile {
     segments: Vec<elf::ProgramHeader64<LE>>,
     sections: Vec<elf::SectionHeader64<LE>>,
     section_names: Vec<u8>,
+    claim: Claim,
 }
 
 pub(crate) fn c_string(table: &[u8], offset: u64) -> Option<&[u8]> {
@@ -117,6 +125,7 @@ impl ElfFile {
             segments: Vec::new(),
             sections: Vec::new(),
             section_names: Vec::new(),
+            claim: Claim::default(),
         };
         let header = file.table::<elf::FileHeader64<LE>>(0, 1).ok().and_then(|mut one| one.pop());
         let header = header.ok_or(ElfError::Unsupported)?;
@@ -133,8 +142,10 @@ impl ElfFile {
         file.segments = file.table(header.e_phoff.get(LE), header.e_phnum.get(LE).into())?;
         file.sections = file.table(header.e_shoff.get(LE), header.e_shnum.get(LE).into())?;
         let names = file.sections.get(usize::from(header.e_shstrndx.get(LE)));
-        file.section_names = file.contents(names.ok_or(ElfError::Corrupt("section table"))?)?;
-        Ok(file)
+        let names = names.ok_or(ElfError::Corrupt("section table"))?;
+        file.section_names = file.bytes(names.sh_offset.get(LE), names.sh_size.get(LE).min(MAX_SECTION_NAMES))?;
+        let kept = size_of_val(&*file.segments) + size_of_val(&*file.sections) + file.section_names.len();
+        if file.claim.grow(kept) { Ok(file) } else { Err(ElfError::OverBudget) }
     }
 
     /// Reads the headers of an open file.

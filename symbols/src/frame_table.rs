@@ -7,7 +7,7 @@ use gimli::{
     RegisterRule, UnwindContext, UnwindExpression, UnwindSection as _, Vendor,
 };
 
-use crate::{Architecture, ElfError, ElfFile};
+use crate::{Architecture, ElfError, ElfFile, budget::Claim};
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -57,6 +57,7 @@ pub struct FrameTable {
     bases: BaseAddresses,
     entries: Vec<u8>,
     index: Vec<u8>,
+    _claim: Claim,
 }
 
 impl FrameTable {
@@ -65,8 +66,12 @@ impl FrameTable {
         let start = |name| file.section_range(name).map_or(0, |range| range.start);
         let bases = BaseAddresses::default().set_eh_frame(start(".eh_frame")).set_eh_frame_hdr(start(".eh_frame_hdr"));
         let (entries, index) = (file.section(".eh_frame")?, file.section(".eh_frame_hdr")?);
+        let mut claim = Claim::default();
+        if !claim.grow(entries.len() + index.len()) {
+            return Err(ElfError::OverBudget);
+        }
         let start_up = file.entry_point..file.entry_point.saturating_add(START_UP_BYTES);
-        Ok(Self { architecture: file.architecture(), start_up, bases, entries, index })
+        Ok(Self { architecture: file.architecture(), start_up, bases, entries, index, _claim: claim })
     }
 
     fn section(&self) -> EhFrame<Bytes<'_>> {

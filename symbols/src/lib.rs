@@ -3,6 +3,7 @@
 //! Everything read here comes from the target and is untrusted. Files are read rather than mapped, so one that
 //! shrinks cannot raise `SIGBUS`, and every size is checked against a limit before it is allocated.
 
+mod budget;
 mod debug_file;
 pub mod disassemble;
 mod elf;

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use cpp_demangle::DemangleOptions;
 use gimli::{EndianArcSlice, LittleEndian};
 
-use crate::{ElfFile, SymbolTable, elf::c_string};
+use crate::{ElfFile, SymbolTable, budget::Claim, elf::c_string};
 
 /// Longer names, which templates produce, are cut.
 const MAX_NAME_BYTES: usize = 1024;
@@ -37,20 +37,22 @@ pub struct Names {
     file: Arc<ElfFile>,
     functions: Vec<Function>,
     dwarf: Option<addr2line::Context<EndianArcSlice<LittleEndian>>>,
+    _claim: Claim,
 }
 
 impl Names {
     /// Uses whatever can be read of `file` and of its separate `debug` file.
     pub fn load(file: Arc<ElfFile>, debug: Option<ElfFile>) -> Self {
         let debug = debug.map(Arc::new);
-        let dwarf = debug.iter().chain([&file]).find_map(|file| load_dwarf(file));
+        let mut claim = Claim::default();
+        let dwarf = debug.iter().chain([&file]).find_map(|file| load_dwarf(file, &mut claim));
         let full = debug.iter().chain([&file]).map(|file| (file, SymbolTable::Full));
         let (file, functions) = full
             .chain([(&file, SymbolTable::Exported)])
             .map(|(file, table)| (Arc::clone(file), functions(file, table)))
-            .find(|(_, functions)| !functions.is_empty())
+            .find(|(_, functions)| !functions.is_empty() && claim.grow(size_of_val(&**functions)))
             .unwrap_or_else(|| (Arc::clone(&file), Vec::new()));
-        Self { file, functions, dwarf }
+        Self { file, functions, dwarf, _claim: claim }
     }
 
     fn symbol(&self, address: u64) -> Option<String> {
@@ -106,13 +108,13 @@ fn functions(file: &ElfFile, table: SymbolTable) -> Vec<Function> {
     functions
 }
 
-fn load_dwarf(file: &ElfFile) -> Option<addr2line::Context<EndianArcSlice<LittleEndian>>> {
+fn load_dwarf(file: &ElfFile, claim: &mut Claim) -> Option<addr2line::Context<EndianArcSlice<LittleEndian>>> {
     use gimli::SectionId as Id;
     file.section_range(".debug_info")?;
     let load = |id: Id| {
         let is_unused = matches!(id, Id::DebugLoc | Id::DebugLocLists | Id::DebugMacro | Id::DebugMacinfo);
         let bytes = if is_unused { Vec::new() } else { file.section(id.name()).unwrap_or_default() };
-        Ok::<_, gimli::Error>(EndianArcSlice::new(bytes.into(), LittleEndian))
+        claim.grow(bytes.len()).then(|| EndianArcSlice::new(bytes.into(), LittleEndian)).ok_or(())
     };
     addr2line::Context::from_dwarf(gimli::Dwarf::load(load).ok()?).ok()
 }

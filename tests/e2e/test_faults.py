@@ -209,3 +209,25 @@ def test_damaged_traces_give_an_error_or_say_what_is_missing(loop, tmp_path, out
             refused += 1
             assert result.stderr.count("\n") == 1 and path.name in result.stderr, result.stderr
     assert refused > 50
+
+
+@ONCE
+def test_a_missing_last_file_counts_as_lost(loop, out):
+    written = Tracer(out, "--", loop, 1, 5, 1).finish().count("true")
+    max((out / "events").iterdir()).unlink()
+    assert Trace(out).report()["lost_events"] == written - Trace(out).count("true") > 0
+
+
+def test_an_argument_that_cannot_be_read_is_a_counted_loss(tmp_path, repl, attach):
+    job = repl()
+    tracer = attach(job)
+    job.ask("call('aclrtSetDevice', 0)")
+    handle = job.ask(f"take('rtsMemMallocPhysical', {2 << 20}, 0, 0)")
+    # A file's page that has not been touched is there for the job, and not for a probe.
+    (tmp_path / "page").write_bytes(handle.to_bytes(8, "little"))
+    job.ask(f"[page := __import__('mmap').mmap(os.open('{tmp_path}/page', os.O_RDWR), 8)] and None")
+    assert job.ask("call('rtsMemFreePhysical', ctypes.addressof(ctypes.c_char.from_buffer(page)))") == 0
+    job.ask("malloc(1)")
+    trace = tracer.stop()
+    assert trace.sizes() == [2 << 20, 1]
+    assert trace.report()["lost_events"] == 1

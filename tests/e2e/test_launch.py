@@ -115,7 +115,8 @@ def test_through_real_sudo_the_command_and_the_trace_are_the_callers(shared, can
     script = (
         "import ctypes as c, json, os; acl = c.CDLL('libascendcl.so'); acl.aclrtSetDevice(0)\n"
         "acl.aclrtMalloc(c.byref(c.c_void_p()), c.c_size_t(321), 0)\n"
-        "print('@' + json.dumps([os.getresuid(), os.getresgid(), os.getgroups(), os.environ['MINE'], os.environ['HOME']]))"
+        "print('@' + json.dumps([os.getresuid(), os.getresgid(), os.getgroups(), "
+        "os.environ['MINE'], os.environ['HOME']]))"
     )
     # The rule exists only in this mount namespace.
     with_rule = ["unshare", "--mount", "sh", "-c", f'mount --bind {tmp_path}/sudoers /etc/sudoers && exec "$@"', "sh"]
@@ -133,3 +134,26 @@ def test_through_real_sudo_the_command_and_the_trace_are_the_callers(shared, can
         status = path.stat()
         assert (status.st_uid, status.st_gid, status.st_mode & 0o077) == (user.pw_uid, user.pw_gid, 0), path
     assert json.loads(must(*as_user, public_binary, "report", trace, "--format", "json"))["events"] == 1
+
+
+@ONCE
+def test_from_a_root_shell_that_sudo_started(tmp_path, out):
+    user = pwd.getpwnam("nobody")
+    env = environment(SUDO_UID=user.pw_uid, SUDO_GID=user.pw_gid, SUDO_USER="nobody")
+    result = run(BINARY, "-o", out, "--", "sh", "-c", 'echo "$(id -u) $HOME $USER"', env=env, cwd="/")
+    assert result.stdout.startswith(f"{user.pw_uid} {user.pw_dir} nobody\n")
+    assert f"run as uid {user.pw_uid}" in result.stderr
+    must(BINARY, "report", out, "-o", tmp_path / "report.txt", env=env)
+    status = (tmp_path / "report.txt").stat()
+    assert (status.st_uid, status.st_mode & 0o777) == (user.pw_uid, 0o600)
+
+
+@ONCE
+def test_a_signal_that_the_job_sends_its_group_arrives_once(out):
+    script = (
+        "import os, signal, time; hits = []\n"
+        "signal.signal(signal.SIGTERM, lambda *_: hits.append(1))\n"
+        "for _ in range(5): os.killpg(0, signal.SIGTERM); time.sleep(0.1)\n"
+        "raise SystemExit(len(hits))"
+    )
+    Tracer(out, "--", python("3.11"), "-c", script).finish(5)

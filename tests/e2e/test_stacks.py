@@ -84,7 +84,7 @@ def check_python_stacks(interpreter, env, attach):
     tracer = attach(job)
     seen = job.ask()
     trace = tracer.stop()
-    assert len(seen) == 73
+    assert len(seen) == 93
     for name, (size, expected) in seen.items():
         ours, frames = trace.python_frames(f"requested = {size}"), trace.frames(f"requested = {size}")
         if len(expected) > PYTHON_LIMIT:
@@ -232,3 +232,27 @@ def test_separate_debug_files(way, cann, tmp_path, out):
     caller = tracer.stop().frames("true")[1]
     expected = (None, None) if way == "wrong file" else ("main", line_of("loop.c", "/* kept */"))
     assert (caller["function"], caller["line"]) == expected
+
+
+def test_python_frames_on_a_glibc_that_signals_exits_through_its_join_state(repl, attach):
+    """From 2.43 it gives the kernel another field of the thread's descriptor."""
+    job = repl()
+    tracer = attach(job)
+    set_tid_address, join_state = {"x86_64": (218, 0x628), "aarch64": (96, 0x428)}[os.uname().machine]
+    for size, offset in [(1, join_state), (2, 8)]:
+        address = f"ctypes.c_uint64(__import__('threading').get_ident() + {offset})"
+        job.ask(f"[ctypes.CDLL(None).syscall({set_tid_address}, {address}), malloc({size})]")
+    trace = tracer.stop()
+    assert trace.python_frames("requested = 1")[2][0] == "malloc"
+    # An unknown C library costs the Python frames, and says so.
+    assert (trace.python_frames("requested = 2"), trace.frames("requested = 2")[0]["cut"]) == ([], "python")
+
+
+def test_names_on_a_page_that_a_probe_cannot_read(repl, attach):
+    job = repl()
+    tracer = attach(job)
+    # So long a name has pages of its own, and the first holds the object's header.
+    job.ask("[code := compile('malloc(5)', 'leaky.py' + ' ' * (1 << 20), 'eval'), c := ctypes.CDLL(None)] and None")
+    assert job.ask("c.mprotect(ctypes.c_uint64(id(code.co_filename) & ~4095), 4096, 0)") == 0
+    job.ask("eval(code)")
+    assert tracer.stop().python_frames("true")[3][1].startswith("leaky.py ")

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -236,3 +237,61 @@ def test_a_link_stub_is_named(cann, tmp_path, repl, attach):
     assert trace.sizes() == []
     assert f"{stubs}/libascendcl.so is a link stub" in tracer.err.text()
     assert "link stub" in run(BINARY, "doctor", "--pid", job.pid).stdout
+
+
+def test_exec_from_a_thread_that_is_not_the_first(loop, repl, attach):
+    job = repl()
+    tracer = attach(job)
+    job.ask("malloc(1)")
+    start = f"__import__('_thread').start_new_thread(os.execv, ('{loop}', ['loop', '0', '0', '1', 'wait']))"
+    job.ask(f"[{start}, __import__('signal').pause()]")
+    wait_until(lambda: job.ask() or 77 in Trace(tracer.output).sizes())
+    assert tracer.stop().rows("select distinct pid, requested from events where kind = 'alloc' order by 2") == [
+        (job.pid, 1),
+        (job.pid, 77),
+    ]
+
+
+@ONCE
+def test_a_child_forked_while_the_tracer_was_behind_gets_python_frames(cann, out):
+    script = "import job, os\njob.load()\nif os.fork():\n    os.wait()\nelse:\n    job.pause()\n    job.malloc(3)"
+    # The variable hides which Python it is until it is mapped.
+    shell = 'echo @null; read _; exec "$HIDDEN" -c "$SCRIPT"'
+    tracer = Tracer(out, "--", "sh", "-c", shell, env=environment(cann, HIDDEN=python("3.8"), SCRIPT=script))
+    tracer.hear()
+    tracer.popen.send_signal(signal.SIGSTOP)
+    tracer.ask()
+    tracer.popen.send_signal(signal.SIGCONT)
+    time.sleep(2)
+    assert tracer.finish().python_frames("true")[2][0] == "malloc"
+
+
+@ONCE
+def test_copies_with_one_inode_number_on_two_file_systems(cann, loop, tmp_path, out):
+    setup = "".join(f"mkdir {n} && mount -t tmpfs none {n} && cp -p {cann}/*.so {n} && " for n in "ab")
+    jobs = f"LD_LIBRARY_PATH=a {loop} 0 0 1; LD_LIBRARY_PATH=b {loop} 0 0 2"
+    wrapper = ["unshare", "--mount", "sh", "-c", setup + 'exec "$@"', "sh"]
+    tracer = Tracer(out, "--library", "a", "--library", "b", "--", "sh", "-c", jobs, wrapper=wrapper, cwd=tmp_path)
+    assert tracer.finish().sizes() == [77] * 3
+
+
+@ONCE
+def test_a_cpp_shim_that_throws_is_not_probed(cann, tmp_path, out):
+    shim = """
+        extern "C" int rtMalloc(void **, long, int, short);
+        extern "C" int aclrtMalloc(void **out, long size, int) { if (rtMalloc(out, size, 0, 33)) throw 1; return 0; }
+    """
+    program = """
+        extern "C" int aclrtMalloc(void **, long, int), rtSetDevice(int);
+        int main() {
+            void *block;
+            rtSetDevice(0);
+            try { return aclrtMalloc(&block, 1L << 40, 0) + 1; } catch (int) { return 0; }
+        }
+    """
+    link = [f"-L{cann}", "-lruntime", f"-Wl,-rpath,{cann}"]
+    must("g++", "-shared", "-fPIC", "-xc++", "-", *link, "-o", tmp_path / "shim.so", input=shim)
+    must("g++", "-xc++", "-", "-xnone", tmp_path / "shim.so", *link, "-o", tmp_path / "job", input=program)
+    tracer = Tracer(out, "--library", tmp_path / "shim.so", "--", tmp_path / "job")
+    assert tracer.finish().rows("select api from events where kind = 'alloc_failed'") == [("rtMalloc",)]
+    assert "may throw" in tracer.err.text()

@@ -81,6 +81,7 @@ def main():
         run(f"def made_{index}():\n    here('new name {index}')", "made.py", f"made_{index}")
         run(f"def made():\n    here('new file {index}')", f"/a/long/way/down/some/directories/made_{index}.py", "made")
         run("def made():" + "\n" * index + f"    here('new line {index}')", "made.py", "made")
+        run("def made():\n" + "    x = 1\n" * 3 + "\n" * index + f"    here('later line {index}')", "made.py", "made")
     recurse(100, "100 deep")
     recurse(500, "500 deep")
     recurse(900, "900 deep")

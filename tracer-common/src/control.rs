@@ -36,9 +36,12 @@ pub struct KernelLayout {
     pub group_leader: u32,
     /// `task_struct.clear_child_tid`, which points into glibc's descriptor of the thread.
     pub clear_child_tid: u32,
-    /// How far into the descriptor it points.
+    /// Where the thread's id is in that descriptor.
     pub tid_in_descriptor: u32,
 }
+
+/// `clear_child_tid` points to the thread's id, and from glibc 2.43 to its join state, which is this much further.
+pub const JOIN_STATE_AFTER_TID: u64 = 0x358;
 
 /// Settings for the whole recording.
 #[repr(C)]

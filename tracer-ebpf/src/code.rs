@@ -13,6 +13,9 @@ use crate::{
 /// How much of a line table is copied. The tracer reads the rest from the process.
 const LINES_BYTES: usize = if cfg!(feature = "legacy") { 2048 } else { 16384 };
 
+/// How much of a line table goes into a fingerprint.
+const HASHED_LINES_BYTES: usize = if cfg!(feature = "legacy") { 64 } else { 256 };
+
 /// Enough of a code object to reach its line table, and no more than the smallest version has.
 const HEAD_BYTES: u64 = 144;
 const WORD: usize = 256 - 8;
@@ -31,8 +34,8 @@ pub struct Scratch {
     name: [u64; 3],
     file: [u64; 3],
     file_tail: [u64; 4],
-    /// Length, hash and the first bytes.
-    lines: [u64; 3],
+    lines_length: [u64; 1],
+    lines: Object<HASHED_LINES_BYTES>,
 }
 
 #[inline(always)]
@@ -60,7 +63,12 @@ pub fn identify(hit: Hit, thread: &mut Thread, code: u64) -> u64 {
         return 0;
     }
     user_into(&mut scratch.name, scratch.head.word::<WORD>(layout.code_name).wrapping_add(LENGTH));
-    user_into(&mut scratch.lines, scratch.head.word::<WORD>(layout.code_lines).wrapping_add(LENGTH));
+    let lines = scratch.head.word::<WORD>(layout.code_lines);
+    user_into(&mut scratch.lines_length, lines.wrapping_add(LENGTH));
+    scratch.lines = Object([0; _]);
+    let table = lines.wrapping_add(PythonLayout::BYTES_DATA as u64);
+    // With its terminator, so that an empty table has a length.
+    user_prefix::<_, { HASHED_LINES_BYTES - 1 }>(&mut scratch.lines.0, scratch.lines_length[0].wrapping_add(1), table);
     let file = scratch.head.word::<WORD>(layout.code_file);
     user_into(&mut scratch.file, file.wrapping_add(LENGTH));
     let file_end = file.wrapping_add(string_bytes(layout, &scratch.file));
@@ -71,7 +79,7 @@ pub fn identify(hit: Hit, thread: &mut Thread, code: u64) -> u64 {
     hash = mix(mix(hash, scratch.name[1]), scratch.file[0]);
     hash = mix(mix(hash, scratch.file_tail[0]), scratch.file_tail[1]);
     hash = mix(mix(hash, scratch.file_tail[2]), scratch.file_tail[3]);
-    hash = mix(mix(hash, scratch.lines[0]), scratch.lines[2]) | 1;
+    hash = scratch.lines.words().iter().copied().fold(mix(hash, scratch.lines_length[0]), mix) | 1;
 
     if DESCRIBED.get_ptr(hash).is_some() {
         return hash;
@@ -99,7 +107,7 @@ fn describe(hit: Hit, thread: &mut Thread, code: u64, fingerprint: u64) -> bool 
         }
         description.lines_bytes = user_prefix::<_, { LINES_BYTES - 1 }>(
             lines,
-            scratch.lines[0].wrapping_add(PythonLayout::BYTES_DATA as u64),
+            scratch.lines_length[0].wrapping_add(PythonLayout::BYTES_DATA as u64),
             scratch.head.word::<WORD>(layout.code_lines),
         );
         user_prefix::<_, { CODE_NAME_BYTES - 1 }>(

@@ -19,13 +19,12 @@ const LARGEST_STACK: u64 = 64 << 20;
 pub fn copy(hit: Hit) -> Option<()> {
     let thread = maps::thread()?;
     let settings = maps::settings()?;
-    let tid_address = kernel_field(tasks::current(), settings.kernel.clear_child_tid);
-    let descriptor = tid_address.wrapping_sub(settings.kernel.tid_in_descriptor.into());
+    let in_descriptor = kernel_field(tasks::current(), settings.kernel.clear_child_tid);
 
     if settings.native_pages != 0 && thread.event.flags & EventRecord::NATIVE_SHED == 0 {
         thread.event.registers = hit.registers();
         thread.event.flags |= EventRecord::NATIVE_COPIED;
-        plan(thread, descriptor, settings.native_pages.into());
+        plan(thread, in_descriptor, settings.native_pages.into());
         repeat_while!(
             modern: 32,
             legacy: [x x x x x x x x x x x x x x x x],
@@ -33,7 +32,7 @@ pub fn copy(hit: Hit) -> Option<()> {
         );
     }
     if settings.python_frames != 0 && thread.process.python.minor != 0 {
-        python::find_current_frame(thread, tid_address, descriptor);
+        python::find_current_frame(thread, in_descriptor, settings.kernel.tid_in_descriptor.into());
     }
     output::finish_stack(hit, thread, settings.python_frames);
     Some(())

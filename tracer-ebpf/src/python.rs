@@ -1,6 +1,6 @@
 //! Walking the calling thread's CPython frames, whether or not it holds the GIL.
 
-use memscope_common::{EventRecord, Header, PythonFrame, PythonFrames, PythonLayout};
+use memscope_common::{EventRecord, Header, JOIN_STATE_AFTER_TID, PythonFrame, PythonFrames, PythonLayout};
 
 use crate::{
     code,
@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// In glibc's thread descriptor, the first values of `pthread_getspecific` lie this far after the tid, as pairs
-/// of a sequence number and a value.
+/// of a sequence number and a value. A pointer to their start follows them.
 const SPECIFIC_AFTER_TID: u64 = 0x40;
 const SPECIFIC_KEYS: usize = 32;
 
@@ -21,7 +21,7 @@ pub struct Walk {
     pub next_frame: u64,
     pub walked: u64,
     key: u64,
-    specific: [u64; 2 * SPECIFIC_KEYS],
+    specific: [u64; 2 * SPECIFIC_KEYS + 1],
     frame: Object<128>,
     pub code: code::Scratch,
     frames: PythonFrames,
@@ -32,6 +32,12 @@ pub struct Walk {
 pub struct Object<const N: usize>(pub [u8; N]);
 
 impl<const N: usize> Object<N> {
+    #[inline(always)]
+    pub fn words(&self) -> &[u64] {
+        // SAFETY: the bytes are aligned, and any eight of them are a word.
+        unsafe { core::slice::from_raw_parts(self.0.as_ptr().cast(), N / 8) }
+    }
+
     /// The aligned word that holds the byte at `offset`. `MASK` is `N - 8`.
     #[inline(always)]
     pub fn word<const MASK: usize>(&self, offset: u8) -> u64 {
@@ -52,11 +58,19 @@ impl Walk {
 /// CPython keeps each thread's state under a pthread key. Which key varies, so take the value that names this
 /// thread as its own. No address in the interpreter is needed, and so this works from a process's first instant.
 #[inline(always)]
-pub fn find_current_frame(thread: &mut Thread, tid_address: u64, descriptor: u64) {
+pub fn find_current_frame(thread: &mut Thread, clear_child_tid: u64, tid_in_descriptor: u64) {
     let (walk, layout) = (&mut thread.walk, &thread.process.python);
-    if !memory::user_into(&mut walk.specific, tid_address.wrapping_add(SPECIFIC_AFTER_TID)) {
+    let mut read_specific = |tid_address: u64| {
+        let start = tid_address.wrapping_add(SPECIFIC_AFTER_TID);
+        (memory::user_into(&mut walk.specific, start) && walk.specific[2 * SPECIFIC_KEYS] == start)
+            .then_some(tid_address)
+    };
+    let found =
+        read_specific(clear_child_tid).or_else(|| read_specific(clear_child_tid.wrapping_sub(JOIN_STATE_AFTER_TID)));
+    let Some(descriptor) = found.map(|tid_address| tid_address.wrapping_sub(tid_in_descriptor)) else {
+        thread.event.flags |= EventRecord::PYTHON_CUT;
         return;
-    }
+    };
     walk.key = 0;
     repeat_while!(
         modern: SPECIFIC_KEYS,
@@ -69,6 +83,9 @@ pub fn find_current_frame(thread: &mut Thread, tid_address: u64, descriptor: u64
             frame = frame.and_then(|cframe| user_word(cframe.wrapping_add(layout.cframe_frame.into())));
         }
         walk.next_frame = frame.unwrap_or(0);
+        if frame.is_none() {
+            thread.event.flags |= EventRecord::PYTHON_CUT;
+        }
     }
 }
 

@@ -85,9 +85,9 @@ pub struct RecordOptions {
     /// Where breakpoints go [default: process with --pid, library with a command]
     #[arg(long, value_name = "SCOPE")]
     pub probe_scope: Option<ProbeScope>,
-    /// The size of the kernel's event buffer, from 256K to 1G
-    #[arg(long, value_name = "SIZE", default_value = "128M", value_parser = buffer_size)]
-    pub buffer_size: u32,
+    /// The size of the kernel's event buffer, from 256K to 1G [default: 128M; on Linux 4.19 at least 2M a CPU]
+    #[arg(long, value_name = "SIZE", value_parser = buffer_size)]
+    pub buffer_size: Option<u32>,
     #[command(flatten)]
     pub system: SystemOptions,
 }

@@ -72,7 +72,7 @@ fn examine_host(options: &DoctorOptions, findings: &mut Findings) -> bool {
         host::online_cpus().map_or(0, |cpus| cpus.len()),
         Bytes(rustix::param::page_size() as u64),
     ));
-    let kernel = match Kernel::load(options.system.bpf, 1 << 20, Settings::default()) {
+    let kernel = match Kernel::load(options.system.bpf, Some(1 << 20), Settings::default()) {
         Ok(kernel) => kernel,
         Err(error) => {
             findings.fail(format_args!("{error:#}"));

@@ -1,29 +1,22 @@
 //! `memscope-trace report`.
 
-use std::{
-    fs::File,
-    io::{self, BufWriter, Write},
-};
+use std::io::{self, BufWriter, Write};
 
-use anyhow::Context as _;
+use anyhow::anyhow;
 use memscope_analysis::{Printable, Summary};
 
 use crate::{
     cli::{Format, ReportOptions},
+    host::caller,
     terminal,
 };
 
 pub fn run(options: &ReportOptions) -> anyhow::Result<()> {
     let summary = memscope_analysis::summarize(&options.trace)?;
     let Some(path) = &options.output else { return terminal::print(|out| write(out, &summary, options.format)) };
-    let write_file = || {
-        let mut file = BufWriter::new(File::create_new(path)?);
-        write(&mut file, &summary, options.format)?;
-        file.flush()
-    };
-    write_file()
-        .map_err(|error| anyhow::anyhow!("{error}; choose a new file in a writable directory"))
-        .with_context(|| format!("cannot write {}", path.display()))
+    let mut file = BufWriter::new(memscope_store::create_file(path, caller::owner())?);
+    let written = write(&mut file, &summary, options.format).and_then(|()| file.flush());
+    written.map_err(|error| anyhow!("cannot write {}: {error}; free some space or choose another file", path.display()))
 }
 
 fn write(out: &mut dyn Write, summary: &Summary, format: Format) -> io::Result<()> {

@@ -37,3 +37,9 @@ pub(crate) fn is_stub_path(path: &Path) -> bool {
     let mut directories = path.ancestors().skip(1).take(3);
     directories.any(|directory| ["devlib", "stub", "lib64/device"].iter().any(|name| directory.ends_with(name)))
 }
+
+/// Whether a file is named as CANN's are.
+pub(crate) fn is_own_file(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    ["libascend", "libacl_", "libruntime"].iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+}

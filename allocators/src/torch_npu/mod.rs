@@ -65,7 +65,7 @@ impl PoolSite {
 
     pub(crate) fn observe(self, capture: &Capture) -> Observation {
         let observed = match self {
-            _ if capture.unreadable != 0 => None,
+            _ if capture.unreadable != 0 => return Observation::Lost,
             Self::Alloc(pool) => report(capture, pool, Kind::Alloc),
             Self::Free(pool) => report(capture, pool, Kind::Free),
             Self::OutOfMemory => out_of_memory(capture),

@@ -1,5 +1,7 @@
 //! Code objects, from the raw copies that the kernel side made.
 
+use std::cell::LazyCell;
+
 use memscope_common::{CodeDescription, PythonFrame, PythonLayout};
 
 use super::{Version, lines};
@@ -29,24 +31,35 @@ fn word(object: &[u8], offset: usize) -> Option<u64> {
 }
 
 impl Code {
-    /// `lines` is the rest of the record. If the line table did not fit in it, `memory` is asked for the process's.
+    /// `lines` is the rest of the record. A probe cannot wait for a page that is swapped out or being moved, and a
+    /// line table may not fit; what is missing is read from the process's `memory`, if that can still be had.
     pub fn parse<M: ReadAt>(
         description: &CodeDescription,
         lines: &[u8],
         memory: impl FnOnce() -> Option<M>,
     ) -> Option<Self> {
         let version = Version::of(description.minor)?;
-        let layout = &version.layout;
+        let (layout, memory) = (&version.layout, LazyCell::new(memory));
         let int = |offset: u8| field(&description.head, offset.into()).map(i32::from_le_bytes);
+        let read = |field: u8, length: usize| {
+            let mut object = vec![0; length];
+            memory.as_ref()?.fill_at(&mut object, word(&description.head, field.into())?).ok()?;
+            Some(object)
+        };
+        let text = |copy: &[u8], field: u8| {
+            string(layout, copy).or_else(|| {
+                let (start, width, length) = string_shape(layout, &read(field, PythonLayout::STRING_STATE + 8)?)?;
+                string(layout, &read(field, length.saturating_mul(width).saturating_add(start).min(copy.len()))?)
+            })
+        };
         let copied = lines.get(..description.lines_bytes as usize).unwrap_or_default();
-        let address = word(&description.head, layout.code_lines.into())?;
         Some(Self {
-            name: string(layout, &description.name),
-            file: string(layout, &description.file),
+            name: text(&description.name, layout.code_name),
+            file: text(&description.file, layout.code_file),
             version,
             first_line: int(layout.code_first_line)?,
             first_traceable: int(version.code_first_traceable).unwrap_or(0),
-            line_table: line_table(copied, address, memory).unwrap_or_default(),
+            line_table: line_table(copied, |length| read(layout.code_lines, length)).unwrap_or_default(),
         })
     }
 
@@ -84,33 +97,32 @@ impl Code {
     }
 }
 
-fn line_table<M: ReadAt>(object: &[u8], address: u64, memory: impl FnOnce() -> Option<M>) -> Option<Vec<u8>> {
-    let length = word(object, PythonLayout::LENGTH)?.min(MAX_LINE_TABLE_BYTES) as usize;
-    let start = object.get(PythonLayout::BYTES_DATA..)?;
-    if start.len() < length
-        && let Some(memory) = memory()
-    {
-        let mut whole = vec![0; length];
-        let read = memory.fill_at(&mut whole, address.wrapping_add(PythonLayout::BYTES_DATA as u64));
-        // If it starts otherwise, the object has been freed since.
-        if read.is_ok() && whole.starts_with(start) {
-            return Some(whole);
-        }
-    }
-    Some(start.to_vec())
+/// The content of the `bytes` object that begins with `copied`. `read` gives so many of its first bytes.
+fn line_table(copied: &[u8], read: impl Fn(usize) -> Option<Vec<u8>>) -> Option<Vec<u8>> {
+    const DATA: usize = PythonLayout::BYTES_DATA;
+    let length = word(copied, PythonLayout::LENGTH).or_else(|| word(&read(DATA)?, PythonLayout::LENGTH))?;
+    let (length, start) = (length.min(MAX_LINE_TABLE_BYTES) as usize, copied.get(DATA..).unwrap_or_default());
+    let whole = (start.len() < length).then(|| read(DATA + length)).flatten().map(|mut object| object.split_off(DATA));
+    // If it starts otherwise, the object has been freed since.
+    Some(whole.filter(|whole| whole.starts_with(start)).unwrap_or_else(|| start.to_vec()))
+}
+
+/// Where a compact `str`'s characters start, the width of each, and how many there are.
+fn string_shape(layout: &PythonLayout, object: &[u8]) -> Option<(usize, usize, usize)> {
+    const COMPACT: u64 = 0x20;
+    let state = word(object, PythonLayout::STRING_STATE).filter(|state| state & COMPACT != 0)?;
+    let (start, width @ (1 | 2 | 4)) = layout.string_shape(state) else { return None };
+    Some((start as usize, width as usize, word(object, PythonLayout::LENGTH)? as usize))
 }
 
 /// The text of a compact `str`. One that did not fit in the copy ends in an ellipsis.
 fn string(layout: &PythonLayout, object: &[u8]) -> Option<String> {
-    const COMPACT: u64 = 0x20;
-    let length = word(object, PythonLayout::LENGTH)?;
-    let state = word(object, PythonLayout::STRING_STATE).filter(|state| state & COMPACT != 0)?;
-    let (start, width @ (1 | 2 | 4)) = layout.string_shape(state) else { return None };
-    let units = object.get(start as usize..)?.chunks_exact(width as usize);
-    let is_cut = length > units.len() as u64;
+    let (start, width, length) = string_shape(layout, object)?;
+    let units = object.get(start..)?.chunks_exact(width);
+    let is_cut = length > units.len();
     let character = |unit: &[u8]| {
         let value = unit.iter().rev().fold(0, |value, &byte| value << 8 | u32::from(byte));
         char::from_u32(value).unwrap_or(char::REPLACEMENT_CHARACTER)
     };
-    Some(units.take(length as usize).map(character).chain(is_cut.then_some('…')).collect())
+    Some(units.take(length).map(character).chain(is_cut.then_some('…')).collect())
 }

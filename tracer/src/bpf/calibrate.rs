@@ -5,7 +5,7 @@ use std::{fs::File, hint::black_box, process, thread};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use bytemuck::Zeroable as _;
-use memscope_common::{KernelLayout, PEEK_BYTES, Peek};
+use memscope_common::{JOIN_STATE_AFTER_TID, KernelLayout, PEEK_BYTES, Peek};
 use procfs::process::Process;
 
 use super::{Control, Programs};
@@ -15,7 +15,8 @@ const TASK_BYTES: usize = 12 << 10;
 const PID_BYTES: usize = 1024;
 const UPID_BYTES: usize = 16;
 const MAX_NAMESPACE_LEVEL: usize = 32;
-const DESCRIPTOR_BYTES: u64 = 1024;
+/// In glibc's `struct pthread`, after the architecture's header and a list link.
+const TID_IN_DESCRIPTOR: u32 = if cfg!(target_arch = "x86_64") { 0x2d0 } else { 0xd0 };
 
 /// Enough that some are passed on the stack, on both architectures.
 const ARGUMENTS: [u64; 10] = [101, 102, 103, 104, 105, 106, 107, 108, 109, 110];
@@ -109,11 +110,11 @@ impl Sample {
         })
     }
 
-    /// If the field at `offset` points to this thread's id in its descriptor: how far in that is.
-    fn as_clear_child_tid(&self, control: &mut Control, offset: usize) -> Option<u32> {
-        let pointer = word(&self.task_bytes, offset)?;
-        let distance = pointer.checked_sub(self.descriptor).filter(|&distance| distance < DESCRIPTOR_BYTES)?;
-        (word(&read(control, pointer, 8, true).ok()?, 0)? as u32 == self.tid).then_some(distance as u32)
+    /// Whether the field at `offset` points to where glibc has the kernel signal this thread's exit.
+    fn is_clear_child_tid(&self, offset: usize) -> bool {
+        let tid_address = self.descriptor + u64::from(TID_IN_DESCRIPTOR);
+        word(&self.task_bytes, offset)
+            .is_some_and(|pointer| [tid_address, tid_address + JOIN_STATE_AFTER_TID].contains(&pointer))
     }
 }
 
@@ -152,15 +153,13 @@ fn compare(main: &Sample, other: &Sample, control: &mut Control) -> Result<Kerne
     let group_leader = find("group_leader", &mut |_, offset| {
         [main, other].iter().all(|sample| word(&sample.task_bytes, offset) == Some(main.task))
     })?;
-    let (mut pid, mut tid) = (None, None);
+    let mut pid = None;
     let thread_pid = find("thread_pid", &mut |control, offset| {
         pid = other.as_thread_pid(control, offset);
         pid.is_some() && pid == main.as_thread_pid(control, offset)
     })?;
-    let clear_child_tid = find("clear_child_tid", &mut |control, offset| {
-        tid = other.as_clear_child_tid(control, offset);
-        tid.is_some() && tid == main.as_clear_child_tid(control, offset)
-    })?;
-    let ((namespace_level, upid, namespace), tid_in_descriptor) = (pid.unwrap_or_default(), tid.unwrap_or_default());
+    let clear_child_tid =
+        find("clear_child_tid", &mut |_, offset| main.is_clear_child_tid(offset) && other.is_clear_child_tid(offset))?;
+    let ((namespace_level, upid, namespace), tid_in_descriptor) = (pid.unwrap_or_default(), TID_IN_DESCRIPTOR);
     Ok(KernelLayout { namespace, namespace_level, upid, thread_pid, group_leader, clear_child_tid, tid_in_descriptor })
 }

@@ -42,7 +42,7 @@ pub struct Resident {
 
 impl Kernel {
     /// Loads the best programs that this kernel accepts. `settings` lacks what is measured here.
-    pub fn load(choice: BpfChoice, buffer_bytes: u32, settings: Settings) -> Result<Self> {
+    pub fn load(choice: BpfChoice, buffer_bytes: Option<u32>, settings: Settings) -> Result<Self> {
         // Kernels before 5.11 charge maps to this limit. Later ones do not, and may refuse to raise it.
         host::raise_limit(Resource::Memlock);
         host::raise_limit(Resource::Nofile);
@@ -80,7 +80,12 @@ impl Kernel {
         )
     }
 
-    fn try_load(variant: Variant, attachment: Attachment, buffer_bytes: u32, mut settings: Settings) -> Result<Self> {
+    fn try_load(
+        variant: Variant,
+        attachment: Attachment,
+        buffer_bytes: Option<u32>,
+        mut settings: Settings,
+    ) -> Result<Self> {
         let sizes = buffers::Sizes::plan(variant, buffer_bytes)?;
         let is_verbose = log::log_enabled!(log::Level::Debug);
         let log_level = if is_verbose { u8::MAX } else { 0 };

@@ -2,8 +2,10 @@
 
 use std::{
     env,
-    ffi::{CString, OsStr},
+    ffi::{CStr, CString, OsStr, OsString},
+    mem,
     os::unix::ffi::OsStringExt as _,
+    ptr,
 };
 
 use memscope_store::Owner;
@@ -38,7 +40,9 @@ pub fn groups(owner: Owner) -> Vec<u32> {
 /// this gives them nothing new.
 pub fn environment() -> Environment {
     let ours: Environment = env::vars_os().collect();
-    let Some(mut theirs) = sudo_process().and_then(process::environment) else { return ours };
+    let Some(mut theirs) = sudo_process().and_then(process::environment) else {
+        return ours.into_iter().chain(owner().into_iter().flat_map(identity_variables)).collect();
+    };
     let is_sudos =
         |name: &OsStr| name.as_encoded_bytes().starts_with(b"SUDO_") || REPLACED.iter().any(|own| name == *own);
     // What is left of ours was kept by sudo, or set on its command line.
@@ -46,10 +50,24 @@ pub fn environment() -> Environment {
     theirs
 }
 
+/// After `sudo -i` the shell's environment is the one meant, except that it describes root.
+fn identity_variables(owner: Owner) -> Vec<(OsString, OsString)> {
+    let mut text = vec![0; 1 << 16];
+    // SAFETY: zeroes are a valid `passwd`; `text` has the length given; on success the strings are in it.
+    unsafe {
+        let (mut entry, mut found) = (mem::zeroed::<libc::passwd>(), ptr::null_mut());
+        libc::getpwuid_r(owner.uid, &raw mut entry, text.as_mut_ptr(), text.len(), &raw mut found);
+        let variables = [("HOME", entry.pw_dir), ("USER", entry.pw_name), ("LOGNAME", entry.pw_name)];
+        let known = variables.into_iter().filter(|(_, value)| !found.is_null() && !value.is_null());
+        known
+            .map(|(name, value)| (name.into(), OsString::from_vec(CStr::from_ptr(value).to_bytes().to_vec())))
+            .collect()
+    }
+}
+
 fn sudo_process() -> Option<u32> {
     let caller: u32 = env::var("SUDO_UID").ok()?.parse().ok()?;
     let parent = process::status(std::process::id())?.parent;
-    // After `sudo -i` or `sudo -s` the parent is a shell, whose environment is the one meant.
     let is_sudo = matches!(process::status(parent)?.name.as_str(), "sudo" | "sudo-rs");
     let runs_as_caller = caller == 0 || owner().is_some();
     (is_sudo && runs_as_caller).then_some(parent)

@@ -39,6 +39,7 @@ pub enum News {
     /// One of its threads, at least.
     Exit {
         pid: u32,
+        is_first_thread: bool,
     },
     Map {
         pid: u32,
@@ -114,7 +115,7 @@ fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, News)> {
         RECORD_LOST => News::Lost,
         // Otherwise it is a new thread.
         RECORD_FORK if Some(pid) == int(8) => News::Fork { parent: int(4)?, child: pid },
-        RECORD_EXIT => News::Exit { pid },
+        RECORD_EXIT => News::Exit { pid, is_first_thread: Some(pid) == int(8) },
         RECORD_COMM if misc & COMM_IS_EXEC != 0 => {
             News::Exec { pid, name: String::from_utf8_lossy(text(8)?).into_owned() }
         }

@@ -12,6 +12,8 @@ pub struct Signal {
     pub number: c_int,
     /// The terminal sent it to its whole foreground group, a command of ours included.
     pub is_from_terminal: bool,
+    /// The process that sent it, if one did.
+    pub sender: Option<u32>,
 }
 
 impl Signal {
@@ -44,6 +46,11 @@ impl Signals {
 
     pub fn pending(&mut self) -> impl Iterator<Item = Signal> {
         let signals = self.queue.pending().filter(|signal| signal.si_signo != SIGXFSZ);
-        signals.map(|signal| Signal { number: signal.si_signo, is_from_terminal: signal.si_code == libc::SI_KERNEL })
+        signals.map(|signal| Signal {
+            number: signal.si_signo,
+            is_from_terminal: signal.si_code == libc::SI_KERNEL,
+            // SAFETY: `kill` fills in the sender.
+            sender: (signal.si_code == libc::SI_USER).then(|| unsafe { signal.si_pid() } as u32),
+        })
     }
 }

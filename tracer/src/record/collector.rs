@@ -160,7 +160,7 @@ impl Interpreter {
             let message = format!(
                 "{path} is no longer traced: a probe in it gave a record that makes no sense; please report this version"
             );
-            return self.tracker.warn_once(pid, "layer_skipped", message);
+            self.tracker.warn_once(pid, "layer_skipped", message);
         }
         let Some((subject, libraries, journal)) = self.tracker.subject_at(pid, time) else { return };
         let origin = Origin {
@@ -182,7 +182,8 @@ impl Interpreter {
             Observation::Backward => {
                 stack.into_iter().for_each(|stack| journal.add(time, Item::Backward(subject.row.process_id, stack)))
             }
-            Observation::Nothing | Observation::Implausible => {}
+            Observation::Lost | Observation::Implausible => subject.note_lost(1, time, journal),
+            Observation::Nothing => {}
         }
     }
 }

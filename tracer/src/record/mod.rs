@@ -77,7 +77,9 @@ pub fn run(options: RecordOptions) -> Result<ExitCode> {
     let scribe = open_trace(&output, &options, collector.tracker().journal.clock)?;
     let targets = collector.tracker().running_pids();
     targets.iter().try_for_each(|&pid| collector.tracker().follow(pid))?;
-    terminal::line(format_args!("tracing {} into {}; Ctrl-C stops it", start::list(&targets), output.display()));
+    let user = caller::owner().filter(|_| held.is_some()).map(|owner| format!(", run as uid {},", owner.uid));
+    let (targets, user) = (start::list(&targets), user.unwrap_or_default());
+    terminal::line(format_args!("tracing {targets}{user} into {}; Ctrl-C stops it", output.display()));
 
     let mut command = match held.map(|held| held.release()).transpose() {
         Ok(command) => command,
@@ -139,6 +141,7 @@ fn open_trace(output: &Path, options: &RecordOptions, clock: WallClock) -> Resul
     let recording = Recording {
         ts_ns: clock.at(clock::now()),
         end_ts_ns: None,
+        event_rows: None,
         host: system.nodename().to_string_lossy().into(),
         kernel: system.release().to_string_lossy().into(),
         architecture: std::env::consts::ARCH.into(),

@@ -12,7 +12,7 @@ use crate::{
     bpf::{Attachment, Control, Links, Point, Programs, Scope},
     cli::{CallStack, ProbeScope},
     host::{clock, process},
-    target::{Identity, Library},
+    target::Library,
 };
 
 pub struct SiteInfo {
@@ -67,7 +67,7 @@ pub struct Prober {
     sites: Vec<SiteInfo>,
     /// By library.
     points: HashMap<u32, Vec<Point>>,
-    attached: HashMap<Scope, HashMap<Identity, Attached>>,
+    attached: HashMap<Scope, Vec<Attached>>,
     distrusted: HashSet<u32>,
     /// How many more of the first targets may have probes of their own, if that is limited.
     own_allowance: Option<usize>,
@@ -135,7 +135,8 @@ impl Prober {
             return Ok(None);
         }
         let scope = self.scope(pid);
-        if let Some(attached) = self.attached.get(&scope).and_then(|attached| attached.get(&library.identity)) {
+        let is_same = |attached: &&Attached| attached.library.identity.shares_probes_with(&library.identity);
+        if let Some(attached) = self.attached.get(&scope).into_iter().flatten().find(is_same) {
             return Ok(Some(attached.since));
         }
         if let Some(danger) =
@@ -150,22 +151,19 @@ impl Prober {
         let links = self.programs.attach(&library.file, points, scope)?;
         let since = clock::now();
         log::debug!("probing {} sites in {} for {scope:?}", points.len(), library.path.display());
-        self.attached
-            .entry(scope)
-            .or_default()
-            .insert(library.identity, Attached { library: library.clone(), since, links });
+        self.attached.entry(scope).or_default().push(Attached { library: library.clone(), since, links });
         Ok(Some(since))
     }
 
     /// The libraries that are probed for this process alone.
     pub fn own_libraries(&self, pid: u32) -> Vec<Arc<Library>> {
-        let attached = self.attached.get(&Scope::Process(pid)).into_iter().flat_map(|attached| attached.values());
+        let attached = self.attached.get(&Scope::Process(pid)).into_iter().flatten();
         attached.map(|attached| attached.library.clone()).collect()
     }
 
     /// Whether any library that allocates is probed, mapped or not.
     pub fn is_expecting(&self) -> bool {
-        self.attached.values().flat_map(|attached| attached.values()).any(|attached| attached.library.allocates())
+        self.attached.values().flatten().any(|attached| attached.library.allocates())
     }
 
     pub fn site(&self, id: u32) -> Option<&SiteInfo> {
@@ -175,18 +173,23 @@ impl Prober {
     /// Removes a library's probes for good.
     pub fn distrust(&mut self, library: &Library) {
         self.distrusted.insert(library.id);
-        let removed = self.attached.values_mut().filter_map(|attached| attached.remove(&library.identity));
+        let removed = self.attached.values_mut().flat_map(|all| all.extract_if(.., |one| one.library.id == library.id));
         removed.for_each(|attached| attached.links.remove_later());
     }
 
-    fn links_of(attached: impl Iterator<Item = HashMap<Identity, Attached>>) -> Links {
+    fn links_of(attached: impl Iterator<Item = Vec<Attached>>) -> Links {
         let mut links = Links::default();
-        attached.flat_map(HashMap::into_values).for_each(|attached| links.extend(attached.links));
+        attached.flatten().for_each(|attached| links.extend(attached.links));
         links
     }
 
     pub fn forget(&mut self, pid: u32) {
         self.owners.remove(&pid);
+        self.detach(pid);
+    }
+
+    /// Removes the probes that are for this process alone.
+    pub fn detach(&mut self, pid: u32) {
         Self::links_of(self.attached.remove(&Scope::Process(pid)).into_iter()).remove_later();
     }
 

@@ -82,8 +82,8 @@ impl RawStacks {
         // Just after `exec` the layout is a guess.
         let is_right_layout = origin.python.is_some_and(|version| u32::from(version.layout.minor) == pieces.minor);
         let python = if is_right_layout { pieces.python.as_slice() } else { &[] };
-        let python_is_cut =
-            if is_right_layout { has(EventRecord::PYTHON_CUT) } else { origin.is_before_python_was_known };
+        let was_missed = !is_right_layout && origin.is_before_python_was_known;
+        let python_is_cut = was_missed || (origin.python.is_some() && has(EventRecord::PYTHON_CUT));
         if self.native.is_empty() && python.is_empty() {
             return None;
         }

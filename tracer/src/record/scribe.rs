@@ -65,7 +65,8 @@ impl Scribe {
             let result = desk.work(&receiver, style);
             terminal::clear_status();
             result?;
-            let recording = Recording { end_ts_ns: Some(clock.at(clock::now())), ..recording };
+            let recording =
+                Recording { end_ts_ns: Some(clock.at(clock::now())), event_rows: Some(desk.next_seq), ..recording };
             desk.summarizer.add_recording(recording.clone());
             desk.writer.recordings.push(recording);
             desk.writer.flush()?;

@@ -72,9 +72,14 @@ impl Subject {
     }
 
     /// Adds a row that is about the whole process, and belongs to no thread.
-    pub fn mark(&mut self, event: Event, time: u64, journal: &mut Journal) {
+    fn mark(&mut self, event: Event, time: u64, journal: &mut Journal) {
         let event = self.stamp(event, time, 0, journal);
         journal.add(time, Item::Event(event, None));
+    }
+
+    /// Writes a `gap` row.
+    pub fn note_lost(&mut self, count: u64, time: u64, journal: &mut Journal) {
+        self.mark(Event { lost: Some(count), ..Event::new(Kind::Gap) }, time, journal);
     }
 
     /// Writes the row that says that it exited or called `exec`. Call it once all of its events have been read.

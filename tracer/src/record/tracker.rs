@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use memscope_common::Followed;
-use memscope_ledger::{Event, Kind, Process};
+use memscope_ledger::Process;
 
 use super::{
     journal::{Item, Journal},
@@ -33,6 +33,8 @@ struct Running {
     inherits: Vec<Arc<Library>>,
     /// A thread of it has exited, which may have been the last.
     may_have_exited: bool,
+    /// Its own probes were tied to that thread. Another takes its place by calling `exec`.
+    has_lost_first_thread: bool,
 }
 
 pub struct Tracker {
@@ -116,7 +118,10 @@ impl Tracker {
 
     fn start_running(&mut self, pid: u32, inherits: Vec<Arc<Library>>) {
         let start_ticks = process::status(pid).map(|status| status.start_ticks);
-        self.running.insert(pid, Running { start_ticks, inherits, may_have_exited: start_ticks.is_none() });
+        self.running.insert(
+            pid,
+            Running { start_ticks, inherits, may_have_exited: start_ticks.is_none(), has_lost_first_thread: false },
+        );
     }
 
     /// Takes up a process from what `/proc` says of it. Its events flow once [`Tracker::follow`] is called.
@@ -180,8 +185,11 @@ impl Tracker {
             }
             News::Exec { pid, name } if concerns(pid) => self.exec(pid, name, time),
             News::Map { pid, mapping } if concerns(pid) => self.map(pid, &mapping, Some(time)),
-            News::Exit { pid } => {
-                self.running.get_mut(&pid).into_iter().for_each(|running| running.may_have_exited = true)
+            News::Exit { pid, is_first_thread } => {
+                if let Some(running) = self.running.get_mut(&pid) {
+                    running.may_have_exited = true;
+                    running.has_lost_first_thread |= is_first_thread;
+                }
             }
             News::Lost => self.resynchronise(time),
             News::Exec { .. } | News::Map { .. } => {}
@@ -198,9 +206,13 @@ impl Tracker {
         (subject.python, subject.has_details) = (python, true);
         let inherits = self.running.get(&parent).map(|parent| parent.inherits.clone()).unwrap_or_default();
         self.start_running(child, [inherits, self.prober.own_libraries(parent)].concat());
-        // It was forked while its parent was being attached to.
-        if !self.control.is_followed(child) {
-            let _ = self.follow(child);
+        // The kernel side gave it what its parent had then, which may be out of date, or nothing if the parent was
+        // still being attached to.
+        let followed = self.current(child).map_or(followed, |subject| subject.followed);
+        if self.control.is_followed(child) {
+            self.control.update(child, followed);
+        } else {
+            let _ = self.control.follow(child, followed);
         }
         // Probing a `vfork` child before its `exec` would make the parent's probes fire twice.
         if (is_exposed || self.prober.has_own(child))
@@ -224,6 +236,12 @@ impl Tracker {
         // The kernel side keeps the old layout as its guess, which is right when a launcher starts its workers.
         let (image, followed) = (before.image.emptied(), before.followed);
         self.begin(row, image, time, followed);
+        if let Some(running) = self.running.get_mut(&pid)
+            && std::mem::take(&mut running.has_lost_first_thread)
+        {
+            running.inherits.extend(self.prober.own_libraries(pid));
+            self.prober.detach(pid);
+        }
         // Most commands that a job runs never load CANN, and are no reason to probe every user of it.
         if self.prober.has_own(pid) {
             self.inherit_probes(pid);
@@ -353,8 +371,7 @@ impl Tracker {
             let lost = total.saturating_sub(self.counted_losses.insert(pid, total).unwrap_or(0));
             let now = clock::now();
             if let (1.., Some((subject, _, journal))) = (lost, self.subject_at(pid, now)) {
-                let time = subject.end.unwrap_or(now);
-                subject.mark(Event { lost: Some(lost), ..Event::new(Kind::Gap) }, time, journal);
+                subject.note_lost(lost, subject.end.unwrap_or(now), journal);
             }
         }
         self.ending.retain(|(pid, id)| {

@@ -99,10 +99,13 @@ impl Running {
         self.child.try_wait().map_or(Some(1), |status| status.map(code))
     }
 
-    /// Passes on a signal that was meant for the command, unless the terminal has already.
+    /// Passes on a signal that was meant for the command. The terminal, and the job itself when it signals its
+    /// group, have reached the command already, and a second SIGINT often means "skip the clean-up".
     pub fn forward(&mut self, signal: &Signal) {
+        let command = self.child.id();
+        let is_from_job = |sender| sender == command || host::process::descendants(&[command]).contains(&sender);
         // Until it has been waited for, its pid cannot be reused.
-        if !signal.is_from_terminal && self.exit_code().is_none() {
+        if !signal.is_from_terminal && !signal.sender.is_some_and(is_from_job) && self.exit_code().is_none() {
             // SAFETY: it takes plain values.
             unsafe { libc::kill(self.child.id() as i32, signal.number) };
         }

@@ -2,6 +2,7 @@
 
 use std::{
     fs::File,
+    io,
     os::unix::{ffi::OsStrExt as _, fs::MetadataExt as _},
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
@@ -17,13 +18,33 @@ use super::Root;
 /// Each holds two descriptors open.
 const MAX_LIBRARIES: usize = 8192;
 
-/// Tells files apart without the device number, which differs between an overlay and the layer under it although
-/// they share their probes.
+/// Tells files apart, and one version of a file from the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Identity {
+    device: u64,
     inode: u64,
     size: u64,
     modified: (i64, i64),
+    is_on_overlay: bool,
+}
+
+impl Identity {
+    fn of(file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        Ok(Self {
+            device: metadata.dev(),
+            inode: metadata.ino(),
+            size: metadata.len(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+            is_on_overlay: rustix::fs::fstatfs(file)?.f_type == libc::OVERLAYFS_SUPER_MAGIC,
+        })
+    }
+
+    /// An overlay gives a file a device number of its own, but its probes are those of the layer under it.
+    pub fn shares_probes_with(&self, other: &Self) -> bool {
+        (self.inode, self.size, self.modified) == (other.inode, other.size, other.modified)
+            && (self.device == other.device || self.is_on_overlay || other.is_on_overlay)
+    }
 }
 
 /// A shared library or an executable.
@@ -64,6 +85,11 @@ impl Library {
             let advice = "take its directory out of LD_LIBRARY_PATH, and in a container mount the driver";
             gaps.push(("link_stub", format!("{path} is a link stub, which allocates nothing; {advice}")));
         }
+        if self.findings.may_throw {
+            let message =
+                "defines CANN's functions and may throw, so it is not probed; the calls that it passes on are";
+            gaps.push(("layer_skipped", format!("{path} {message}")));
+        }
         for problem in &self.findings.problems {
             gaps.push(("layer_skipped", format!("{problem} in {path}; please report this torch_npu version")));
         }
@@ -77,7 +103,7 @@ impl Library {
 #[derive(Default)]
 pub struct Libraries {
     all: Vec<Arc<Library>>,
-    by_identity: HashMap<(u64, Identity), u32>,
+    by_identity: HashMap<Identity, u32>,
 }
 
 impl Libraries {
@@ -86,10 +112,8 @@ impl Libraries {
     }
 
     pub fn load(&mut self, file: File, path: &Path, root: &Root) -> Result<Arc<Library>> {
-        let metadata = file.metadata()?;
-        let modified = (metadata.mtime(), metadata.mtime_nsec());
-        let identity = Identity { inode: metadata.ino(), size: metadata.len(), modified };
-        if let Some(&id) = self.by_identity.get(&(metadata.dev(), identity)) {
+        let identity = Identity::of(&file)?;
+        if let Some(&id) = self.by_identity.get(&identity) {
             return Ok(self.all[id as usize].clone());
         }
         ensure!(self.all.len() < MAX_LIBRARIES, "the targets have used more than {MAX_LIBRARIES} files");
@@ -107,7 +131,7 @@ impl Libraries {
             elf: elf.into(),
             frame_table: OnceLock::new(),
         });
-        self.by_identity.insert((metadata.dev(), identity), library.id);
+        self.by_identity.insert(identity, library.id);
         self.all.push(library.clone());
         Ok(library)
     }

@@ -7,5 +7,5 @@ pub mod predict;
 mod root;
 
 pub use image::Image;
-pub use libraries::{Identity, Libraries, Library};
+pub use libraries::{Libraries, Library};
 pub use root::Root;

@@ -1,19 +1,17 @@
 //! Opening files as a process sees them. The paths are the process's to choose, and the tracer is root.
 
 use std::{
+    ffi::OsStr,
     fs::File,
     os::{
         fd::{AsRawFd as _, OwnedFd},
-        unix::fs::MetadataExt as _,
+        unix::{ffi::OsStrExt as _, fs::MetadataExt as _},
     },
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use rustix::{
-    fs::{self, FileType, Mode, OFlags, ResolveFlags},
-    io::Errno,
-};
+use rustix::fs::{self, FileType, Mode, OFlags};
 
 use crate::host::process::{Mapping, within};
 
@@ -27,9 +25,10 @@ fn path_of(fd: &OwnedFd) -> String {
     format!("/proc/self/fd/{}", fd.as_raw_fd())
 }
 
-/// Merely opening a device or a FIFO can do something, so the type is checked first.
+/// Merely opening a device or a FIFO can do something, and reading one of `/proc`'s empty files can block.
 fn open_regular(located: &OwnedFd) -> Option<File> {
-    let is_regular = FileType::from_raw_mode(fs::fstat(located).ok()?.st_mode) == FileType::RegularFile;
+    let status = fs::fstat(located).ok()?;
+    let is_regular = FileType::from_raw_mode(status.st_mode) == FileType::RegularFile && status.st_size > 0;
     File::open(is_regular.then(|| path_of(located))?).ok()
 }
 
@@ -38,14 +37,28 @@ impl Root {
         fs::open(format!("/proc/{pid}/root"), LOCATE_ONLY, Mode::empty()).ok().map(|fd| Self(fd.into()))
     }
 
+    /// Follows links by hand, so that none leads out of this root. Linux can do that only from 5.6.
     fn locate(&self, path: &Path) -> Option<OwnedFd> {
-        match fs::openat2(&*self.0, path, LOCATE_ONLY, Mode::empty(), ResolveFlags::IN_ROOT) {
-            // Before Linux 5.6 an absolute link leads to the tracer's own root.
-            Err(Errno::NOSYS | Errno::PERM) => {
-                fs::openat(&*self.0, Path::new(".").join(path.strip_prefix("/").ok()?), LOCATE_ONLY, Mode::empty()).ok()
+        const MAX_STEPS: usize = 256;
+        let steps_of = |path: &Path| path.iter().rev().map(OsStr::to_owned).collect::<Vec<_>>();
+        let (mut steps, mut trail) = (steps_of(path), Vec::<OwnedFd>::new());
+        for _ in 0..MAX_STEPS {
+            let Some(name) = steps.pop() else { return trail.pop().or_else(|| self.0.try_clone().ok()) };
+            match name.as_bytes() {
+                b"/" => trail.clear(),
+                b"." => {}
+                b".." => drop(trail.pop()),
+                _ => {
+                    let here = trail.last().unwrap_or(&self.0);
+                    let next = fs::openat(here, &name, LOCATE_ONLY | OFlags::NOFOLLOW, Mode::empty()).ok()?;
+                    match fs::readlinkat(&next, "", Vec::new()) {
+                        Ok(target) => steps.extend(steps_of(OsStr::from_bytes(target.as_bytes()).as_ref())),
+                        Err(_) => trail.push(next),
+                    }
+                }
             }
-            result => result.ok(),
         }
+        None
     }
 
     /// Opens the regular file at an absolute path.
