@@ -231,3 +231,21 @@ def test_an_argument_that_cannot_be_read_is_a_counted_loss(tmp_path, repl, attac
     trace = tracer.stop()
     assert trace.sizes() == [2 << 20, 1]
     assert trace.report()["lost_events"] == 1
+
+
+@ONCE
+def test_a_tracer_that_missed_the_news_of_a_child_catches_up(loop, out):
+    # Each mapping is an item of news, and these are more than the buffers hold.
+    flood = "import mmap; [mmap.mmap(-1, 1, prot=5).close() for _ in range(60000)]"
+    script = f"echo @null; read _; {python('3.11')} -c '{flood}'; {loop} 0 0 1 wait; true"
+    tracer = Tracer(out, "--", "taskset", "-c", "0", "sh", "-c", script)
+    tracer.hear()
+    tracer.popen.send_signal(signal.SIGSTOP)
+    tracer.ask()
+    tracer.ask()
+    tracer.popen.send_signal(signal.SIGCONT)
+    wait_until(lambda: Trace(out).sizes())
+    tracer.ask()
+    trace = tracer.finish()
+    assert [trace.frames(f"seq = {seq}")[1]["function"] for seq in (0, 1)] == ["main", "main"]
+    assert "fell behind" in tracer.out.text()

@@ -211,8 +211,12 @@ impl Tracker {
         let followed = self.current(child).map_or(followed, |subject| subject.followed);
         if self.control.is_followed(child) {
             self.control.update(child, followed);
-        } else {
-            let _ = self.control.follow(child, followed);
+        } else if let Err(error) = self.control.follow(child, followed) {
+            self.warn_once(
+                parent,
+                "layer_skipped",
+                format!("some children are not traced: {error}; trace fewer at once"),
+            );
         }
         // Probing a `vfork` child before its `exec` would make the parent's probes fire twice.
         if (is_exposed || self.prober.has_own(child))
