@@ -30,6 +30,9 @@ pub enum Action {
     SetDevice,
     /// Chooses the thread's context, and with it some device.
     SetContext,
+    /// Asks how much memory the thread's device has. The subject is the free bytes and the size is the total, both
+    /// through out-pointers; the details say whether the question is about the whole device.
+    Measure,
 }
 
 /// How far down a vendor's stack a function is.
@@ -100,6 +103,7 @@ impl Api {
     pub(crate) fn site(&self) -> Site {
         let gives_back = matches!(self.action, Action::Free | Action::FreeHandle | Action::Unreserve | Action::Unmap);
         let is_context = matches!(self.action, Action::SetDevice | Action::SetContext);
+        let is_measure = self.action == Action::Measure;
         let [first, second] = self.details.operands;
         Site {
             timing: match (gives_back, is_context) {
@@ -109,9 +113,9 @@ impl Api {
                 _ => Site::AT_RETURN,
             },
             family: self.action as u8,
-            subject_is_out: self.has_out_pointer().into(),
-            wants_stack: (!gives_back && !is_context).into(),
-            event_flags: if is_context { EventRecord::CONTEXT } else { 0 },
+            out_pointers: if is_measure { 2 } else { self.has_out_pointer().into() },
+            wants_stack: (!gives_back && !is_context && !is_measure).into(),
+            event_flags: if is_context || is_measure { EventRecord::CONTEXT } else { 0 },
             operands: [self.subject, self.size, first, second, Operand::UNUSED, Operand::UNUSED],
         }
     }
@@ -131,6 +135,12 @@ impl Api {
         let (kind, handle) = match self.action {
             Action::SetDevice => return Observation::DeviceChosen(subject.map(|id| id as u32)),
             Action::SetContext => return Observation::DeviceChosen(None),
+            Action::Measure if failed || placement.space.is_none() => return Observation::Nothing,
+            Action::Measure => {
+                let (space, size) = (placement.space, self.size_in(&record.outer));
+                let event = Event { space, size, device_free: subject, ..Event::new(Kind::Capacity) };
+                return Observation::Event(event, placement.device);
+            }
             _ if subject.is_none() && !failed => return Observation::Lost,
             _ if subject == Some(0) => return Observation::Nothing,
             Action::Alloc if placement.is_reservation => (Kind::Reserve, None),

@@ -3,6 +3,7 @@
 pub mod api;
 pub mod autograd;
 pub mod cann;
+pub mod marker;
 mod probe;
 pub mod torch_npu;
 
@@ -14,11 +15,17 @@ pub use probe::{DeviceId, Observation, Probe, Role};
 /// Names of the libraries that usually hold something to probe, for finding them before they are loaded. Once a
 /// process has loaded a file, only its symbols count.
 pub fn is_usual_library(name: &str) -> bool {
-    cann::LIBRARIES.iter().chain([&torch_npu::LIBRARY, &autograd::LIBRARY]).any(|library| name.starts_with(library))
+    cann::LIBRARIES
+        .iter()
+        .chain([&torch_npu::LIBRARY, &autograd::LIBRARY, &marker::MSTX_LIBRARY])
+        .any(|library| name.starts_with(library))
 }
 
 /// Where those libraries are under a Python `site-packages`.
 pub const PACKAGE_DIRECTORIES: [&str; 2] = ["torch_npu/lib", "torch/lib"];
+
+/// What stacks mean, for the analyses. `docs/rules.md` describes the format.
+pub const RULES: &str = include_str!("../rules.toml");
 
 /// What one file has to probe.
 #[derive(Debug, Default)]
@@ -46,6 +53,7 @@ pub fn inspect(file: &ElfFile, path: &Path) -> Result<Findings, ElfError> {
         is_torch_npu |= symbol.name == torch_npu::ANCHOR.as_bytes();
         let role = cann::api_named(symbol.name).map(Role::Api);
         let role = role.or_else(|| autograd::starts_backward(symbol.name).then_some(Role::Backward));
+        let role = role.or_else(|| marker::named(symbol.name).map(Role::Marker));
         // Aliases share an address, which must be probed once.
         if let Some(role) = role.filter(|_| findings.probes.iter().all(|probe| probe.function != symbol.address)) {
             let address = entry_probe_address(file, symbol.address);

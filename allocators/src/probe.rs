@@ -3,7 +3,7 @@
 use memscope_common::{Capture, EventRecord, Operand, Site, VALUES};
 use memscope_ledger::{Event, Layer};
 
-use crate::{api::Api, torch_npu};
+use crate::{api::Api, marker::Marker, torch_npu};
 
 /// An instruction to probe.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +25,8 @@ pub enum Role {
     TorchNpu(torch_npu::PoolSite),
     /// A thread began a backward pass, and will wait while others run it.
     Backward,
+    /// Something began that may be a step.
+    Marker(&'static Marker),
 }
 
 /// How an event names its device.
@@ -59,14 +61,7 @@ pub enum Observation {
 }
 
 pub(crate) const fn site_at_hit(operands: [Operand; VALUES], wants_stack: bool) -> Site {
-    Site {
-        timing: Site::AT_HIT,
-        family: 0,
-        subject_is_out: 0,
-        wants_stack: wants_stack as u8,
-        event_flags: 0,
-        operands,
-    }
+    Site { timing: Site::AT_HIT, family: 0, out_pointers: 0, wants_stack: wants_stack as u8, event_flags: 0, operands }
 }
 
 /// Value `index`, if it could be read.
@@ -80,6 +75,7 @@ impl Role {
         match self {
             Self::Api(api) => api.site(),
             Self::TorchNpu(site) => site.site(),
+            Self::Marker(marker) => marker.site(),
             Self::Backward => {
                 Site { event_flags: EventRecord::CONTEXT, ..site_at_hit([Operand::UNUSED; VALUES], true) }
             }
@@ -91,7 +87,7 @@ impl Role {
         match self {
             Self::Api(_) => Some(Layer::Driver),
             Self::TorchNpu(_) => Some(Layer::Pool),
-            Self::Backward => None,
+            Self::Backward | Self::Marker(_) => None,
         }
     }
 
@@ -104,7 +100,7 @@ impl Role {
         match self {
             Self::Api(api) => api.site().timing == Site::AT_ENTRY,
             Self::TorchNpu(site) => matches!(site, torch_npu::PoolSite::Free(_)),
-            Self::Backward => false,
+            Self::Backward | Self::Marker(_) => false,
         }
     }
 
@@ -115,6 +111,7 @@ impl Role {
             (Self::Api(_), _) => Observation::Implausible,
             (Self::TorchNpu(site), _) => site.observe(&record.outer),
             (Self::Backward, _) => Observation::Backward,
+            (Self::Marker(marker), _) => marker.observe(&record.outer),
         }
     }
 }

@@ -1,42 +1,39 @@
 //! Events in, answers out. Nothing here needs privileges.
 
-mod gauge;
+mod analyzer;
+mod diff;
+mod findings;
+mod format;
 mod location;
-mod summarizer;
+mod options;
+mod read;
+mod replay;
+mod report;
+mod rules;
+mod stacks;
 mod summary;
-mod text;
 
-use std::path::Path;
-
+pub use analyzer::Analyzer;
+pub use diff::{Diff, DiffError, LineChange, Moment, diff_moments, diff_traces};
+pub use findings::*;
+pub use format::{Bytes, Printable};
 pub use location::Location;
-use memscope_ledger::Frame;
-use memscope_store::{StoreError, TraceReader};
-pub use summarizer::{Progress, Summarizer};
+pub use options::{Analysis, Filter, Options};
+pub use read::{OnProgress, analyze};
+pub use report::Report;
+pub use rules::{Phase, Rules, RulesError};
 pub use summary::*;
-pub use text::{Bytes, Printable};
 
-/// Sums up the trace at `path`.
-pub fn summarize(path: &Path) -> Result<Summary, StoreError> {
-    let trace = TraceReader::open(path)?;
-    let mut summarizer = Summarizer::default();
-    trace.for_each(|recording| summarizer.add_recording(recording))?;
-    trace.for_each(|process| summarizer.add_process(process))?;
-    trace.for_each(|notice| summarizer.add_notice(notice))?;
+/// Sizes come from a file, so their sum may not fit.
+fn sum(sizes: impl IntoIterator<Item = u64>) -> u64 {
+    sizes.into_iter().fold(0, u64::saturating_add)
+}
 
-    /// More than any stack has, so that a damaged table cannot fill memory.
-    const MAX_FRAMES: usize = 1 << 16;
-    let mut stack: Vec<Frame> = Vec::new();
-    trace.for_each(|frame: Frame| {
-        if stack.first().is_some_and(|first| first.stack_id != frame.stack_id) {
-            summarizer.add_stack(&stack);
-            stack.clear();
-        }
-        if stack.len() < MAX_FRAMES {
-            stack.push(frame);
-        }
-    })?;
-    summarizer.add_stack(&stack);
+/// `total` with `amount` added or taken away.
+fn adjust(total: &mut u64, amount: u64, is_added: bool) {
+    *total = if is_added { total.saturating_add(amount) } else { total.saturating_sub(amount) };
+}
 
-    trace.for_each(|mut event| summarizer.apply(&mut event))?;
-    Ok(summarizer.finish())
+fn seconds(from_ns: i64, to_ns: i64) -> f64 {
+    to_ns.saturating_sub(from_ns) as f64 / 1e9
 }

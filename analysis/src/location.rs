@@ -1,5 +1,7 @@
 //! Choosing the one line of a stack that a user should look at.
 
+use std::path::{Path, PathBuf};
+
 use memscope_ledger::{Frame, Language, Text};
 use serde::Serialize;
 
@@ -20,19 +22,24 @@ pub struct Location {
 }
 
 impl Location {
-    /// The innermost Python frame outside the standard library and the tensor framework; failing that the innermost
-    /// Python frame; failing that the native code that called the probed library.
-    pub fn of(stack: &[Frame]) -> Self {
+    /// The innermost frame under one of the paths in `user_code`; failing that the innermost Python frame outside the
+    /// standard library and the tensor framework; then the innermost Python frame; then the native code that called
+    /// the probed library.
+    pub fn of(stack: &[Frame], user_code: &[PathBuf]) -> Self {
+        let is_named = |frame: &&Frame| {
+            frame.file.as_deref().is_some_and(|file| user_code.iter().any(|path| Path::new(file).starts_with(path)))
+        };
         let mut python = stack.iter().filter(|frame| frame.lang == Language::Python);
         // A frame that could not be read may be the one, and its caller must not take the blame.
         let is_users = |frame: &&Frame| frame.file.as_deref().is_none_or(|file| !is_library_file(file));
-        let frame = python.clone().find(is_users).or_else(|| python.next()).or_else(|| native_caller(stack));
-        frame.map_or_else(Self::default, |frame| Self {
-            file: frame.file.clone().or_else(|| frame.object.clone()),
-            line: frame.line,
-            function: frame.function.clone(),
-            node: frame.node.clone(),
-        })
+        let frame = stack.iter().find(is_named).or_else(|| python.clone().find(is_users)).or_else(|| python.next());
+        let frame = frame.or_else(|| native_caller(stack));
+        frame.map_or_else(Self::default, |frame| Self { node: frame.node.clone(), ..Self::at(frame) })
+    }
+
+    pub(crate) fn at(frame: &Frame) -> Self {
+        let file = frame.file.clone().or_else(|| frame.object.clone());
+        Self { file, line: frame.line, function: frame.function.clone(), node: None }
     }
 }
 
@@ -69,6 +76,10 @@ const TORCH_PARTS: [&str; 9] =
 mod tests {
     use super::*;
 
+    fn of(stack: &[Frame]) -> Location {
+        Location::of(stack, &[])
+    }
+
     fn python(file: &str) -> Frame {
         Frame { lang: Language::Python, file: Some(file.into()), ..Frame::default() }
     }
@@ -90,18 +101,25 @@ mod tests {
             ("/home/li/torch/train.py", true),
             ("<string>", true),
         ] {
-            let found = Location::of(&[native("libascendcl.so", 1), python(file), python("main.py")]);
+            let found = of(&[native("libascendcl.so", 1), python(file), python("main.py")]);
             assert_eq!(found.file.as_deref(), Some(if is_users { file } else { "main.py" }));
         }
     }
 
     #[test]
+    fn user_code_is_matched_by_whole_directories() {
+        let stack = [python("/srv/app2/a.py"), python("/srv/app/b.py"), python("/srv/c.py")];
+        let file = |path: &str| Location::of(&stack, &[path.into()]).file;
+        assert_eq!((file("/srv/app"), file("/none")), (stack[1].file.clone(), stack[0].file.clone()));
+    }
+
+    #[test]
     fn falls_back_to_any_python_frame_and_then_the_native_caller() {
         let library = "/usr/lib/python3.11/runpy.py";
-        assert_eq!(Location::of(&[native("a.so", 1), python(library)]).file.as_deref(), Some(library));
-        assert_eq!(Location::of(&[native("a.so", 1), native("a.so", 2), native("job", 3)]).line, Some(3));
-        assert_eq!(Location::of(&[native("job", 1), native("job", 2), native("libc.so.6", 3)]).line, Some(2));
-        assert_eq!(Location::of(&[Frame { file: None, ..python("") }, python("main.py")]).file, None);
-        assert_eq!(Location::of(&[]), Location::default());
+        assert_eq!(of(&[native("a.so", 1), python(library)]).file.as_deref(), Some(library));
+        assert_eq!(of(&[native("a.so", 1), native("a.so", 2), native("job", 3)]).line, Some(3));
+        assert_eq!(of(&[native("job", 1), native("job", 2), native("libc.so.6", 3)]).line, Some(2));
+        assert_eq!(of(&[Frame { file: None, ..python("") }, python("main.py")]).file, None);
+        assert_eq!(of(&[]), Location::default());
     }
 }

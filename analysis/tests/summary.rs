@@ -1,6 +1,6 @@
 //! Figures that are worked out by hand.
 
-use memscope_analysis::{Bytes, LayerSummary, Summarizer, Summary};
+use memscope_analysis::{Analyzer, Bytes, LayerSummary, Options, Summary};
 use memscope_ledger::{Event, Frame, Kind, Language, Layer};
 
 fn event(kind: Kind, address: u64, size: u64, line: u64) -> Event {
@@ -9,13 +9,13 @@ fn event(kind: Kind, address: u64, size: u64, line: u64) -> Event {
 }
 
 fn summarize(events: impl IntoIterator<Item = (u64, Event)>) -> Summary {
-    let mut summarizer = Summarizer::default();
+    let mut analyzer = Analyzer::new(Options::default());
     for line in 1..=3 {
         let (lang, file) = (Language::Python, Some("train.py".into()));
-        summarizer.add_stack(&[Frame { stack_id: line.into(), lang, file, line: Some(line), ..Frame::default() }]);
+        analyzer.add_stack(&[Frame { stack_id: line.into(), lang, file, line: Some(line), ..Frame::default() }]);
     }
-    events.into_iter().for_each(|(seq, event)| summarizer.apply(&mut Event { seq, ..event }));
-    summarizer.finish()
+    events.into_iter().for_each(|(seq, event)| analyzer.apply(&mut Event { seq, ..event }));
+    analyzer.finish().summary
 }
 
 fn pool(summary: &Summary) -> &LayerSummary {

@@ -26,6 +26,14 @@ named! {
         Ref = "ref",
         /// Such a reference was dropped, which frees no memory of this process.
         Unref = "unref",
+        /// A block or a pool's segment was found live at the attach.
+        Existing = "existing",
+        /// A tensor in a live block was found among the process's objects.
+        Label = "label",
+        /// Something began that shows where the job's steps are.
+        Step = "step",
+        /// The process asked how much memory its device has.
+        Capacity = "capacity",
         /// Events of this process were lost, some time before this row.
         Gap = "gap",
         /// The process exited or called `exec`.
@@ -70,7 +78,7 @@ pub struct Event {
     pub tid: u32,
     /// What happened.
     pub kind: Kind,
-    /// Absent on gaps and exits.
+    /// Absent on rows that are no call of an allocator.
     pub layer: Option<Layer>,
     /// The outermost entry point, or the pool.
     pub api: Option<Text>,
@@ -94,8 +102,12 @@ pub struct Event {
     pub stack_id: Option<u64>,
     /// A stack was wanted, and was dropped to keep room for events.
     pub stack_lost: bool,
-    /// The operator or kernel.
+    /// The kind of step or segment, or the tensor's name.
     pub name: Option<Text>,
+    /// What a labelled tensor is for.
+    pub owner: Option<Text>,
+    /// What keeps a labelled tensor alive.
+    pub holder: Option<Text>,
     /// How many events this one stands for.
     pub weight: f64,
     /// The error code of a failed call.
@@ -106,7 +118,7 @@ pub struct Event {
     pub pool_reserved: Option<u64>,
     /// Likewise, allocated bytes and those that a stream is still using.
     pub pool_active: Option<u64>,
-    /// The device's free bytes when a pool ran out of memory.
+    /// The device's free bytes when a pool ran out of memory, or the process asked.
     pub device_free: Option<u64>,
     /// How many events a gap stands for.
     pub lost: Option<u64>,

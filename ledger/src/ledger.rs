@@ -9,6 +9,8 @@ use crate::{Event, Kind, Layer, Space, Text};
 pub struct Block {
     /// Its `block_id`: the `seq` of the event that allocated it.
     pub id: Option<u64>,
+    /// Its address, or its physical handle.
+    pub address: u64,
     /// Its layer.
     pub layer: Layer,
     /// The entry point or pool that made it.
@@ -31,6 +33,7 @@ impl Block {
     fn of(event: &Event) -> Self {
         Self {
             id: event.block_id,
+            address: event.address.unwrap_or(0),
             layer: event.layer.unwrap_or_default(),
             api: event.api.clone(),
             module: event.module.clone(),
@@ -98,9 +101,17 @@ impl Ledger {
         if event.kind == Kind::Exit {
             self.processes.remove(&event.process_id);
         }
+        if let (Kind::Label, Some(address)) = (event.kind, event.address) {
+            self.pool_block(event.process_id, address).inspect(|block| block.describe(event));
+        }
         let (Some(layer), Some(address)) = (event.layer, event.address) else { return Change::default() };
         let key = Key { layer, is_handle: event.handle.is_some(), address };
         self.processes.entry(event.process_id).or_default().apply(key, event)
+    }
+
+    /// The live pool block that starts at `address`.
+    pub fn pool_block(&self, process_id: u32, address: u64) -> Option<&Block> {
+        self.processes.get(&process_id)?.blocks.get(&Key { layer: Layer::Pool, is_handle: false, address })
     }
 
     /// A process's live blocks, in no order.
@@ -113,7 +124,7 @@ impl Holdings {
     fn apply(&mut self, key: Key, event: &mut Event) -> Change {
         let mut change = Change::default();
         match event.kind {
-            Kind::Alloc => {
+            Kind::Alloc | Kind::Existing => {
                 event.block_id = event.block_id.or(Some(event.seq));
                 let block = Block::of(event);
                 self.extra_references.remove(&key);
@@ -125,22 +136,34 @@ impl Holdings {
                 self.blocks.get(&key).inspect(|block| block.describe(event));
             }
             Kind::Reserve => {
-                self.reservations.insert(key.address, Block::of(event));
+                self.reservations.insert(key.address, Block { handle: None, ..Block::of(event) });
             }
             Kind::Map => {
                 event.handle.and_then(|handle| self.blocks.get(&Key::handle(handle))).inspect(|b| b.describe(event));
                 self.mappings.insert(key.address, Block::of(event));
             }
             Kind::Unmap => {
-                self.mappings.remove(&key.address).inspect(|mapping| mapping.describe(event));
+                match self.mappings.remove(&key.address) {
+                    Some(mapping) => mapping.describe(event),
+                    // A page that was found at the attach is known by its address, and not by its handle.
+                    None => change.removed = self.blocks.remove(&key).inspect(|block| block.describe(event)),
+                }
             }
-            Kind::AllocFailed | Kind::CallFailed | Kind::Gap | Kind::Exit => {}
+            Kind::AllocFailed
+            | Kind::CallFailed
+            | Kind::Label
+            | Kind::Step
+            | Kind::Capacity
+            | Kind::Gap
+            | Kind::Exit => {}
         }
         change
     }
 
     fn give_back(&mut self, key: Key, event: &mut Event) -> Option<Block> {
-        if let Some(references) = self.extra_references.remove(&key) {
+        if event.kind != Kind::Unreserve
+            && let Some(references) = self.extra_references.remove(&key)
+        {
             if references > 1 {
                 self.extra_references.insert(key, references - 1);
             }

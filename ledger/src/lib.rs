@@ -7,7 +7,7 @@ mod rows;
 
 pub use event::{Event, Kind, Layer, Space};
 pub use ledger::{Block, Change, Ledger};
-pub use rows::{Cut, Frame, Language, Notice, Process, Recording};
+pub use rows::{Cut, Frame, Language, Notice, Process, Recording, Totals};
 
 /// A string that many rows share.
 pub type Text = std::sync::Arc<str>;

@@ -90,6 +90,23 @@ pub struct Process {
     pub python: Option<Text>,
 }
 
+/// How much ordinary host memory a process used at one time.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// When.
+    pub ts_ns: i64,
+    /// It has a [`Process`] only if it has events.
+    pub process_id: u32,
+    /// As the tracer's pid namespace numbers it.
+    pub pid: u32,
+    /// Its resident bytes.
+    pub rss_bytes: Option<u64>,
+    /// What is charged to its cgroup, page cache included.
+    pub cgroup_bytes: Option<u64>,
+    /// That cgroup's own limit.
+    pub cgroup_limit: Option<u64>,
+}
+
 /// Something that weakens or explains a trace.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Notice {

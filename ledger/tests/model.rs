@@ -10,7 +10,7 @@ fn events(kinds: &[Kind]) -> impl Strategy<Value = Vec<Event>> + use<> {
         process_id,
         layer: Some(layer),
         address: Some(address),
-        handle: is_handle.then_some(address),
+        handle: (is_handle && ![Kind::Reserve, Kind::Unreserve, Kind::Unmap].contains(&kind)).then_some(address),
         size: (kind != Kind::Free).then_some(size),
         ..Event::new(kind)
     });

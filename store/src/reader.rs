@@ -42,6 +42,11 @@ impl TraceReader {
 
     /// Calls `visit` with each row of a table, in the order written.
     pub fn for_each<R: Table>(&self, mut visit: impl FnMut(R)) -> Result<(), StoreError> {
+        self.for_each_batch(|rows| rows.into_iter().for_each(&mut visit))
+    }
+
+    /// The same, with many rows at a time.
+    pub fn for_each_batch<R: Table>(&self, mut visit: impl FnMut(Vec<R>)) -> Result<(), StoreError> {
         let files = match R::NAME {
             Recording::NAME => self.recording_files.clone(),
             Event::NAME => self.event_files.clone(),
@@ -75,7 +80,7 @@ fn files_of(table: &Path) -> Result<Vec<PathBuf>, StoreError> {
     Ok(files)
 }
 
-fn read_file<R: Table>(path: &Path, visit: &mut impl FnMut(R)) -> Result<(), StoreError> {
+fn read_file<R: Table>(path: &Path, visit: &mut impl FnMut(Vec<R>)) -> Result<(), StoreError> {
     let corrupt = |reason: String| StoreError::Corrupt(path.to_owned(), reason);
     let file = File::open(path).map_err(|error| StoreError::Read(path.to_owned(), error))?;
     let file = guarded(|| SerializedFileReader::new(file)).map_err(corrupt)?;
@@ -87,7 +92,6 @@ fn read_file<R: Table>(path: &Path, visit: &mut impl FnMut(R)) -> Result<(), Sto
         _ => return Err(corrupt("it has no format version".into())),
     }
 
-    let mut rows = Vec::new();
     for index in 0..file.num_row_groups() {
         let open_columns = || {
             let group = file.get_row_group(index)?;
@@ -104,10 +108,10 @@ fn read_file<R: Table>(path: &Path, visit: &mut impl FnMut(R)) -> Result<(), Sto
             return Err(corrupt(format!("it has none of the columns of `{}`", R::NAME)));
         }
         while remaining > 0 {
-            rows.resize_with(remaining.min(BATCH_ROWS), R::default);
+            let mut rows: Vec<R> = std::iter::repeat_with(R::default).take(remaining.min(BATCH_ROWS)).collect();
             guarded(|| columns.iter_mut().try_for_each(|fill| fill(&mut rows))).map_err(corrupt)?;
             remaining -= rows.len();
-            rows.drain(..).for_each(&mut *visit);
+            visit(rows);
         }
     }
     Ok(())

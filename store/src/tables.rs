@@ -1,7 +1,7 @@
 //! The schema. Columns are read by name, and one that a file lacks is left empty, so adding a column keeps old
 //! traces readable.
 
-use memscope_ledger::{Event, Frame, Notice, Process, Recording};
+use memscope_ledger::{Event, Frame, Notice, Process, Recording, Totals};
 use parquet::{
     column::{reader::ColumnReader, writer::ColumnWriter},
     errors::Result,
@@ -49,10 +49,12 @@ macro_rules! table {
 table!(Event, "events":
     ts_ns, seq, pid, tid, kind, layer, api, module, space, device, address, size, requested, block_id, stack_id,
     name, weight, process_id, handle, status, stack_lost, pool_allocated, pool_reserved, pool_active, device_free, lost,
+    owner, holder,
 );
 table!(Frame, "stacks":
     stack_id, depth, lang, function, file, line, object, build_id, offset, inlined, waiting, node, cut,
 );
 table!(Process, "processes": process_id, pid, parent_pid, ts_ns, attached_late, command, container_id, python);
+table!(Totals, "totals": ts_ns, process_id, pid, rss_bytes, cgroup_bytes, cgroup_limit);
 table!(Notice, "notices": ts_ns, end_ts_ns, pid, code, message);
 table!(Recording, "recordings": ts_ns, end_ts_ns, event_rows, host, kernel, architecture, tool_version, options);

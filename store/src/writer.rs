@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use memscope_ledger::{Event, Frame, Notice, Process, Recording};
+use memscope_ledger::{Event, Frame, Notice, Process, Recording, Totals};
 use parquet::{
     basic::{Compression, Encoding, ZstdLevel},
     errors::{ParquetError, Result as ParquetResult},
@@ -60,6 +60,8 @@ pub struct TraceWriter {
     pub stacks: Pending<Frame>,
     /// Push each before any of its events.
     pub processes: Pending<Process>,
+    /// The host memory of processes over time.
+    pub totals: Pending<Totals>,
     /// What weakens or explains the trace.
     pub notices: Pending<Notice>,
     /// Where and how it was made.
@@ -77,6 +79,7 @@ impl TraceWriter {
                 events: Pending::create(&trace)?,
                 stacks: Pending::create(&trace)?,
                 processes: Pending::create(&trace)?,
+                totals: Pending::create(&trace)?,
                 notices: Pending::create(&trace)?,
                 recordings: Pending::create(&trace)?,
                 path: path.to_owned(),
@@ -99,6 +102,7 @@ impl TraceWriter {
         let mut flush = || {
             self.stacks.flush(&self.prefix)?;
             self.processes.flush(&self.prefix)?;
+            self.totals.flush(&self.prefix)?;
             self.notices.flush(&self.prefix)?;
             self.events.flush(&self.prefix)?;
             self.recordings.flush(&self.prefix)

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -20,6 +21,10 @@ from harness import (
 
 def pytest_configure():
     assert os.geteuid() == 0, "these tests load BPF programs: run them with `cargo xtask e2e`"
+    # `nohup` and `&` ignore these, and every job would inherit that.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

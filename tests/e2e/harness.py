@@ -158,7 +158,7 @@ class Trace:
     def __init__(self, path):
         self.path = Path(path)
         self.database = duckdb.connect()
-        for table in ("events", "stacks", "processes", "notices", "recordings"):
+        for table in ("events", "stacks", "processes", "totals", "notices", "recordings"):
             self.database.sql(f"create table {table} as from read_parquet('{path}/{table}/**/*.parquet')")
 
     def rows(self, query):
@@ -194,8 +194,8 @@ class Trace:
     def notices(self, code):
         return self.records(f"from notices where code = '{code}'")
 
-    def report(self):
-        return json.loads(must(BINARY, "report", self.path, "--format", "json"))
+    def report(self, *options):
+        return json.loads(must(BINARY, "report", self.path, "--format", "json", *options))
 
     def layer(self, name):
         """The report's figures for the one process and device that have this layer."""

@@ -25,7 +25,7 @@ pub struct Operand {
     pub source: u8,
     /// The C argument, counting from 0. It may be one that is passed on the stack.
     pub argument: u8,
-    /// For [`Operand::FIELD`], the distance from where the argument points.
+    /// The distance from where the last pointer points.
     pub offset: u16,
 }
 
@@ -36,6 +36,8 @@ impl Operand {
     pub const ARGUMENT: u8 = 1;
     /// Eight bytes that the argument points to.
     pub const FIELD: u8 = 2;
+    /// Eight bytes that are pointed to by what the argument points to.
+    pub const INDIRECT: u8 = 3;
 
     /// Captures an argument.
     pub const fn argument(argument: u8) -> Self {
@@ -45,6 +47,11 @@ impl Operand {
     /// Captures the eight bytes at `offset` from where an argument points.
     pub const fn field(argument: u8, offset: u16) -> Self {
         Self { source: Self::FIELD, argument, offset }
+    }
+
+    /// Like [`Operand::field`], through one more pointer.
+    pub const fn indirect(argument: u8, offset: u16) -> Self {
+        Self { source: Self::INDIRECT, argument, offset }
     }
 }
 
@@ -56,8 +63,8 @@ pub struct Site {
     pub timing: u8,
     /// Nested calls of one family with one subject are one event.
     pub family: u8,
-    /// Nonzero if value 0 is an out-pointer, to be replaced by what it points to at the return.
-    pub subject_is_out: u8,
+    /// So many values, up to the first two, are out-pointers, to be replaced by what they point to at the return.
+    pub out_pointers: u8,
     /// Nonzero if the event gets a stack.
     pub wants_stack: u8,
     /// `EventRecord::` bits that each of its events has.

@@ -81,7 +81,10 @@ fn capture(hit: Hit, id: u32, site: &Site, calls: &mut Calls) {
                 calls.latest.values[$n] = 0;
             } else {
                 let mut value = hit.argument(&calls.arguments, operand.argument.into());
-                if operand.source == Operand::FIELD {
+                if operand.source == Operand::INDIRECT {
+                    value = value.and_then(memory::user_word);
+                }
+                if operand.source != Operand::ARGUMENT {
                     value = value.and_then(|base| memory::user_word(base.wrapping_add(operand.offset.into())));
                 }
                 match value {
@@ -216,12 +219,17 @@ pub fn leave(hit: Hit) -> Option<()> {
 #[inline(always)]
 fn settle(hit: Hit, site: &Site, status: u32, thread: &mut Thread) {
     let latest = &mut thread.calls.latest;
-    if site.subject_is_out != 0 && status == 0 {
-        match memory::user_word(latest.values[0]) {
-            Some(subject) => latest.values[0] = subject,
-            None => latest.unreadable |= 1,
-        }
+    macro_rules! read_out {
+        ($($n:literal)*) => {$(
+            if site.out_pointers > $n && status == 0 {
+                match memory::user_word(latest.values[$n]) {
+                    Some(value) => latest.values[$n] = value,
+                    None => latest.unreadable |= 1 << $n,
+                }
+            }
+        )*};
     }
+    read_out!(0 1);
     let nested = &mut thread.calls.nested;
     let continues = match nested.state {
         Outcome::SUCCEEDED => status == 0 && nested.outer.values[0] == latest.values[0],

@@ -123,6 +123,7 @@ fn describe(library: &Library) -> String {
         Role::Api(_) => None,
         Role::TorchNpu(site) => Some(format!("pool {site:?} at {:#x}", probe.address)),
         Role::Backward => Some("the start of backward passes".to_owned()),
+        Role::Marker(marker) => Some(format!("{} steps", marker.name)),
     });
     let parts: Vec<String> =
         (apis > 0).then(|| format!("{apis} CANN entry points")).into_iter().chain(others).collect();

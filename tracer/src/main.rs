@@ -28,7 +28,8 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     match cli.subcommand {
         None => return record::run(cli.record),
         Some(Command::Doctor(options)) => return doctor::run(&options),
-        Some(Command::Report(options)) => report::run(&options)?,
+        Some(Command::Report(options)) => return report::run(&options),
+        Some(Command::Diff(options)) => report::diff(&options)?,
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "memscope-trace", &mut script);

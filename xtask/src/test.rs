@@ -48,7 +48,8 @@ pub fn all(full: bool) -> Result<()> {
 pub fn e2e(full: bool, arguments: &[OsString]) -> Result<()> {
     setup::run(full)?;
     let mut pytest = pytest(&build_tracer()?, env::var("MEMSCOPE_TRACE_BPF").ok().as_deref())?;
-    pytest.args(["--override-ini=testpaths=tests/e2e", "-m", if full { "" } else { "not full" }]).args(arguments).run()
+    pytest.args(["--config-file=tests/e2e/pytest.ini", "--rootdir=.", "--override-ini=testpaths=tests/e2e"]);
+    pytest.args(["-m", if full { "" } else { "not full" }]).args(arguments).run()
 }
 
 fn pytest(tracer: &Path, bpf: Option<&str>) -> Result<Command> {

@@ -62,6 +62,15 @@ pub(super) const fn device_unless_configured(argument: u8) -> Details {
     })
 }
 
+/// `aclrtMemAttr`: 1 is all of the HBM, and most others are one kind of page.
+pub(super) const WHOLE_DEVICE: Details =
+    from_argument(
+        0,
+        |[attribute, _]| {
+            if attribute as u32 == 1 { on_device(DeviceId::Current, None) } else { Placement::UNKNOWN }
+        },
+    );
+
 /// `halMemAlloc`'s flags: the device in bits 0 to 9, the kind in 10 to 13, the module in 56 to 63.
 pub(super) const DRIVER_FLAGS: Details = from_argument(2, |[flags, _]| {
     const HOST_KINDS: [u64; 3] = [2, 4, 6];

@@ -6,7 +6,7 @@ use memscope_common::Operand;
 
 use super::placement::{
     ACL_PROPERTIES, APP_DEVICE, APP_HOST, DEVICE, DRIVER_FLAGS, DRIVER_PROPERTIES, HOST, RUNTIME_PROPERTIES,
-    device_unless_configured, device_with_module, host_with_module,
+    WHOLE_DEVICE, device_unless_configured, device_with_module, host_with_module,
 };
 use crate::api::{
     Action::{self, *},
@@ -57,6 +57,7 @@ pub static APIS: &[Api] = &[
     sized(Acl, "aclrtMapMem", Map, MAPPED_HANDLE),
     sized(Acl, "aclrtMemMapNoAccess", Map, MAPPED_HANDLE),
     bare(Acl, "aclrtUnmapMem", Unmap, 0, NONE),
+    Api { size: Operand::argument(2), ..bare(Acl, "aclrtGetMemInfo", Measure, 1, WHOLE_DEVICE) },
     bare(Acl, "aclrtSetDevice", SetDevice, 0, NONE),
     bare(Acl, "aclrtCreateContext", SetDevice, 1, NONE),
     bare(Acl, "aclrtSetCurrentContext", SetContext, 0, NONE),

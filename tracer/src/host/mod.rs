@@ -5,6 +5,7 @@ pub mod clock;
 pub mod feed;
 pub mod process;
 pub mod signals;
+pub mod usage;
 
 use std::{fs, io, path::Path, sync::Mutex};
 

@@ -3,9 +3,9 @@
 use std::{ops::ControlFlow, path::PathBuf, time::Duration};
 
 use anyhow::Result;
-use memscope_allocators::Observation;
+use memscope_allocators::{Observation, marker};
 use memscope_common::{CodeDescription, EventRecord, Settings};
-use memscope_ledger::Event;
+use memscope_ledger::{Event, Kind};
 use memscope_symbols::python::Code;
 
 use super::{
@@ -25,6 +25,8 @@ const HOLD_NS: u64 = 100_000_000;
 const TICK_NS: u64 = 50_000_000;
 /// Every process is checked for its exit at every so many ticks, in case the news was lost.
 const FULL_CHECK_TICKS: u64 = 20;
+/// Host memory is measured every few ticks at first, and less often as the recording grows long.
+const MEASURE_TICKS: (u64, u64) = (2, 200);
 const BUSY_SLEEP: Duration = Duration::from_millis(2);
 const IDLE_SLEEP: Duration = Duration::from_millis(10);
 /// When the scribe holds this much about code objects, it starts on a new generation of them.
@@ -37,6 +39,7 @@ pub struct Collector {
     was_busy: bool,
     next_tick: u64,
     ticks: u64,
+    next_measure: u64,
 }
 
 /// Makes items of decoded records.
@@ -55,7 +58,15 @@ impl Collector {
     pub fn new(buffers: Buffers, feed: Feed, tracker: Tracker, driver_proc: PathBuf) -> Self {
         let stacks = RawStacks::new(tracker.prober.policy.call_stack.native);
         let interpreter = Interpreter { tracker, events: 0, feed, informed: 0, stacks, driver_proc, code_bytes: 0 };
-        Self { buffers, decoder: Decoder::default(), interpreter, was_busy: false, next_tick: 0, ticks: 0 }
+        Self {
+            buffers,
+            decoder: Decoder::default(),
+            interpreter,
+            was_busy: false,
+            next_tick: 0,
+            ticks: 0,
+            next_measure: 0,
+        }
     }
 
     pub fn tracker(&mut self) -> &mut Tracker {
@@ -94,6 +105,10 @@ impl Collector {
         if is_tick {
             (self.next_tick, self.ticks) = (drained + TICK_NS, self.ticks + 1);
             tracker.settle(drained);
+            if self.ticks >= self.next_measure {
+                self.next_measure = self.ticks + (self.ticks / 200).clamp(MEASURE_TICKS.0, MEASURE_TICKS.1);
+                tracker.measure(drained);
+            }
             // A process may have forked just before it exited.
             let gone = tracker.find_exits(self.ticks.is_multiple_of(FULL_CHECK_TICKS));
             self.interpreter.read_news();
@@ -170,16 +185,20 @@ impl Interpreter {
         };
         let stack = self.stacks.of(record, pieces, &subject.image.code(libraries), origin);
         match observation {
+            Observation::Event(Event { kind: Kind::Step, .. }, _) | Observation::Backward if !subject.has_runtime() => {
+            }
             Observation::Event(event, device) => {
+                self.events += u64::from(event.layer.is_some());
                 let device = subject.device(device, tid, &self.driver_proc);
                 let stack_lost =
                     stack.is_none() && record.flags & (EventRecord::STACK_SHED | EventRecord::NATIVE_SHED) != 0;
                 let event = subject.stamp(Event { device, stack_lost, ..event }, time, tid, journal);
                 journal.add(time, Item::Event(event, stack));
-                self.events += 1;
             }
             Observation::DeviceChosen(device) => subject.choose_device(tid, device),
             Observation::Backward => {
+                let step = subject.stamp(marker::step("backward"), time, tid, journal);
+                journal.add(time, Item::Event(step, None));
                 stack.into_iter().for_each(|stack| journal.add(time, Item::Backward(subject.row.process_id, stack)))
             }
             Observation::Lost | Observation::Implausible => subject.note_lost(1, time, journal),

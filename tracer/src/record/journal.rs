@@ -2,12 +2,13 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use memscope_ledger::{Event, Kind, Notice, Process};
+use memscope_ledger::{Event, Kind, Notice, Process, Totals};
 use memscope_symbols::python::Code;
 
 use super::raw_stack::RawStack;
 use crate::{host::clock::WallClock, target::Library, terminal};
 
+#[expect(clippy::large_enum_variant, reason = "nearly all are events")]
 pub enum Item {
     Library(Arc<Library>),
     Code(u64, Code),
@@ -15,6 +16,7 @@ pub enum Item {
     ForgetOldCode,
     Process(Process),
     Notice(Notice),
+    Totals(Totals),
     Event(Event, Option<Arc<RawStack>>),
     /// A thread of this process began a backward pass.
     Backward(u32, Arc<RawStack>),

@@ -19,6 +19,7 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, anyhow};
+use memscope_analysis::Analyzer;
 use memscope_common::Settings;
 use memscope_ledger::{Named as _, Recording};
 use memscope_store::TraceWriter;
@@ -67,6 +68,7 @@ pub fn run(options: RecordOptions) -> Result<ExitCode> {
         return Ok(COMMAND_NOT_FOUND.into());
     }
 
+    let analyzer = Analyzer::new(options.analysis.options()?);
     let mut signals = Signals::watch()?;
     let (mut collector, mut resident) = prepare(&options, own_root)?;
     let held = match &setting {
@@ -74,7 +76,7 @@ pub fn run(options: RecordOptions) -> Result<ExitCode> {
         None => start::attach(collector.tracker(), &pids, &options).map(|()| None)?,
     };
     let output = options.output.clone().unwrap_or_else(default_output);
-    let scribe = open_trace(&output, &options, collector.tracker().journal.clock)?;
+    let scribe = open_trace(&output, &options, analyzer, collector.tracker().journal.clock)?;
     let targets = collector.tracker().running_pids();
     targets.iter().try_for_each(|&pid| collector.tracker().follow(pid))?;
     let user = caller::owner().filter(|_| held.is_some()).map(|owner| format!(", run as uid {},", owner.uid));
@@ -99,7 +101,7 @@ pub fn run(options: RecordOptions) -> Result<ExitCode> {
     let Some(mut command) = command else { return result };
     let own_code = result.inspect_err(|error| terminal::line(format_args!("error: {error:#}")));
     Ok(match wait(&mut command, &mut signals) {
-        0 if own_code.is_err() => ExitCode::FAILURE,
+        0 => own_code.unwrap_or(ExitCode::FAILURE),
         code => code.into(),
     })
 }
@@ -134,7 +136,7 @@ fn default_output() -> PathBuf {
     format!("memscope-{}-{}", time.replace(['-', ':', 'Z'], "").replace('T', "-"), std::process::id()).into()
 }
 
-fn open_trace(output: &Path, options: &RecordOptions, clock: WallClock) -> Result<Scribe> {
+fn open_trace(output: &Path, options: &RecordOptions, analyzer: Analyzer, clock: WallClock) -> Result<Scribe> {
     let system = rustix::system::uname();
     let layers: Vec<_> = options.layers.iter().map(|layer| layer.name()).collect();
     let CallStack { native, python } = options.call_stack;
@@ -151,7 +153,7 @@ fn open_trace(output: &Path, options: &RecordOptions, clock: WallClock) -> Resul
     let writer = TraceWriter::create(output, caller::owner(), recording.clone())?;
     let has_terminal = io::stderr().is_terminal() && options.command.is_empty();
     let style = if has_terminal { StatusStyle::Live } else { StatusStyle::Occasional };
-    Ok(Scribe::start(writer, recording, clock, python, style))
+    Ok(Scribe::start(writer, analyzer, recording, clock, python, style))
 }
 
 /// Records until the time is up, the last target has gone, a signal says so or the trace cannot be written.
@@ -223,10 +225,13 @@ fn finish(mut collector: Collector, scribe: Scribe, pids: &[u32], options: &Reco
         terminal::line(format_args!("memscope-trace: removing {} probes, which takes some seconds", links.len()));
     }
     let removing = std::thread::spawn(move || links.remove());
-    let printed = scribe.finish().and_then(|summary| terminal::print(|out| write!(out, "{summary}")));
+    let printed = scribe.finish().and_then(|report| terminal::print(|out| write!(out, "{report}")).map(|()| report));
     let _ = removing.join();
-    printed?;
-    problem.filter(|_| !pids.is_empty()).map_or(Ok(ExitCode::SUCCESS), |problem| Err(anyhow!(problem)))
+    let report = printed?;
+    match problem.filter(|_| !pids.is_empty()) {
+        Some(problem) => Err(anyhow!(problem)),
+        None => Ok(options.analysis.exit_code(&report)),
+    }
 }
 
 /// The recording may end before the command does.

@@ -41,9 +41,8 @@ pub struct Policy {
 
 impl Policy {
     fn wants(&self, role: &Role) -> bool {
-        // Joining a backward pass to its caller needs the native frames that show that it is one.
-        let wants_backward = self.call_stack.native != 0 && self.layers.contains(&Layer::Pool);
-        role.layer().map_or(wants_backward, |layer| self.layers.contains(&layer))
+        let is_rare = matches!(role, Role::Marker(marker) if !marker.is_frequent);
+        is_rare || self.layers.contains(&role.layer().unwrap_or(Layer::Pool))
     }
 }
 

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Result, anyhow};
 use foldhash::HashMap;
 use memscope_allocators::autograd;
-use memscope_analysis::{Bytes, Progress, Summarizer, Summary};
+use memscope_analysis::{Analyzer, Bytes, Progress, Report};
 use memscope_ledger::{Event, Frame, Kind, Recording};
 use memscope_store::{StoreError, TraceWriter};
 
@@ -45,12 +45,13 @@ pub enum StatusStyle {
 
 pub struct Scribe {
     sender: SyncSender<Vec<Item>>,
-    thread: JoinHandle<Result<Summary, StoreError>>,
+    thread: JoinHandle<Result<Report, StoreError>>,
 }
 
 impl Scribe {
     pub fn start(
         writer: TraceWriter,
+        analyzer: Analyzer,
         recording: Recording,
         clock: WallClock,
         python_limit: u32,
@@ -58,19 +59,19 @@ impl Scribe {
     ) -> Self {
         let (sender, receiver) = mpsc::sync_channel(QUEUED_BATCHES);
         let thread = thread::spawn(move || {
-            let (summarizer, backward_callers, joined) = Default::default();
+            let (backward_callers, joined) = Default::default();
             let mut desk =
-                Desk { writer, summarizer, namer: Namer::new(python_limit), backward_callers, joined, next_seq: 0 };
-            desk.summarizer.add_recording(recording.clone());
+                Desk { writer, analyzer, namer: Namer::new(python_limit), backward_callers, joined, next_seq: 0 };
+            desk.analyzer.add_recording(recording.clone());
             let result = desk.work(&receiver, style);
             terminal::clear_status();
             result?;
             let recording =
                 Recording { end_ts_ns: Some(clock.at(clock::now())), event_rows: Some(desk.next_seq), ..recording };
-            desk.summarizer.add_recording(recording.clone());
+            desk.analyzer.add_recording(recording.clone());
             desk.writer.recordings.push(recording);
             desk.writer.flush()?;
-            Ok(desk.summarizer.finish())
+            Ok(desk.analyzer.finish())
         });
         Self { sender, thread }
     }
@@ -86,7 +87,7 @@ impl Scribe {
         !self.thread.is_finished()
     }
 
-    pub fn finish(self) -> Result<Summary> {
+    pub fn finish(self) -> Result<Report> {
         drop(self.sender);
         Ok(self.thread.join().map_err(|_| anyhow!("the writer failed; what it had written still opens"))??)
     }
@@ -94,7 +95,7 @@ impl Scribe {
 
 struct Desk {
     writer: TraceWriter,
-    summarizer: Summarizer,
+    analyzer: Analyzer,
     namer: Namer,
     /// By process: the latest stack to call `backward()`.
     backward_callers: HashMap<u32, (u64, Arc<RawStack>)>,
@@ -113,14 +114,21 @@ impl Desk {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
             }
+            self.announce_failures();
             if self.writer.is_full() || flushed.elapsed() >= FLUSH_EVERY {
                 self.writer.flush()?;
                 flushed = Instant::now();
             }
             if shown.elapsed() >= status_every {
-                show_status(self.summarizer.progress(), style);
+                show_status(self.analyzer.progress(), style);
                 shown = Instant::now();
             }
+        }
+    }
+
+    fn announce_failures(&mut self) {
+        for failure in self.analyzer.fresh_failures() {
+            failure.to_string().lines().for_each(|line| terminal::line(format_args!("memscope-trace: {line}")));
         }
     }
 
@@ -130,12 +138,16 @@ impl Desk {
             Item::Code(fingerprint, code) => self.namer.add_code(fingerprint, code),
             Item::ForgetOldCode => self.namer.forget_old_code(),
             Item::Process(process) => {
-                self.summarizer.add_process(process.clone());
+                self.analyzer.add_process(process.clone());
                 self.writer.processes.push(process);
             }
             Item::Notice(notice) => {
-                self.summarizer.add_notice(notice.clone());
+                self.analyzer.add_notice(notice.clone());
                 self.writer.notices.push(notice);
+            }
+            Item::Totals(totals) => {
+                self.analyzer.add_totals(&totals);
+                self.writer.totals.push(totals);
             }
             Item::Backward(process_id, stack) => {
                 // Checkpointing starts a pass within a pass, and the user's line is the outer one's.
@@ -154,7 +166,7 @@ impl Desk {
         if event.kind == Kind::Exit {
             self.backward_callers.remove(&event.process_id);
         }
-        self.summarizer.apply(&mut event);
+        self.analyzer.apply(&mut event);
         self.writer.events.push(event);
     }
 
@@ -172,14 +184,14 @@ impl Desk {
         let caller = self.backward_callers.get(&process_id).filter(|_| own.is_backward);
         let pair = caller.map(|(caller_id, _)| (own.stack_id, *caller_id));
         let known = pair.map_or(Some(own.stack_id), |pair| self.joined.get(&pair).copied());
-        if let Some(stack_id) = known.filter(|&id| self.summarizer.has_stack(id)) {
+        if let Some(stack_id) = known.filter(|&id| self.analyzer.has_stack(id)) {
             return stack_id;
         }
         let rows: Vec<Frame> = self.namer.name(stack, caller.map(|(_, caller)| &**caller));
         let stack_id = rows[0].stack_id;
         self.joined.extend(pair.map(|pair| (pair, stack_id)));
-        if !self.summarizer.has_stack(stack_id) {
-            self.summarizer.add_stack(&rows);
+        if !self.analyzer.has_stack(stack_id) {
+            self.analyzer.add_stack(&rows);
             rows.into_iter().for_each(|row| self.writer.stacks.push(row));
         }
         stack_id

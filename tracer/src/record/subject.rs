@@ -5,11 +5,14 @@ use std::path::Path;
 use foldhash::HashMap;
 use memscope_allocators::{DeviceId, cann::DeviceMap};
 use memscope_common::{Followed, MAX_THREADS};
-use memscope_ledger::{Event, Kind, Process, Text};
+use memscope_ledger::{Event, Kind, Process, Text, Totals};
 use memscope_symbols::python::Version;
 
 use super::journal::{Item, Journal};
-use crate::{host::process, target::Image};
+use crate::{
+    host::{process, usage},
+    target::Image,
+};
 
 pub struct Subject {
     pub row: Process,
@@ -86,6 +89,21 @@ impl Subject {
     pub fn write_exit(&mut self, journal: &mut Journal) {
         if let (true, Some(end)) = (self.is_announced, self.end) {
             self.mark(Event::new(Kind::Exit), end, journal);
+        }
+    }
+
+    /// Whether it has mapped a library that allocates.
+    pub fn has_runtime(&self) -> bool {
+        self.is_announced || self.image.libraries().any(|library| library.allocates())
+    }
+
+    /// Writes a row of `totals`.
+    pub fn measure(&self, time: u64, journal: &mut Journal) {
+        let Process { process_id, pid, .. } = self.row;
+        let (rss_bytes, (cgroup_bytes, cgroup_limit)) = (usage::resident_bytes(pid), usage::cgroup_bytes(pid));
+        let ts_ns = journal.clock.at(time);
+        if rss_bytes.is_some() {
+            journal.declare(Item::Totals(Totals { ts_ns, process_id, pid, rss_bytes, cgroup_bytes, cgroup_limit }));
         }
     }
 

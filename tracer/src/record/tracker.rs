@@ -389,6 +389,12 @@ impl Tracker {
         });
     }
 
+    /// Notes the host memory of each running process that could use a device.
+    pub fn measure(&mut self, time: u64) {
+        let running = self.subjects.values().flatten().filter(|subject| subject.end.is_none());
+        running.filter(|subject| subject.has_runtime()).for_each(|subject| subject.measure(time, &mut self.journal));
+    }
+
     /// Stops the kernel side from sending anything more.
     pub fn unfollow_all(&mut self) -> Result<()> {
         self.control.configure(memscope_common::Settings { follow: 0, ..*self.control.settings() })?;

@@ -1,56 +1,15 @@
-//! The command line.
+//! The options of the commands that examine processes.
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{ArgGroup, Args, CommandFactory as _, Parser, Subcommand, ValueEnum, error::ErrorKind};
+use clap::{ArgGroup, Args, ValueEnum};
 use memscope_ledger::{Layer, Named as _};
+
+use super::AnalysisOptions;
 
 /// The most frames of each kind that a stack can have.
 pub const MAX_NATIVE_FRAMES: u32 = 1024;
 pub const MAX_PYTHON_FRAMES: u32 = 720;
-
-/// Attach to a running job and find the line that holds its accelerator memory.
-#[derive(Debug, Parser)]
-#[command(name = "memscope-trace", version, arg_required_else_help = true, subcommand_negates_reqs = true)]
-#[command(override_usage = "sudo memscope-trace --pid PID[,PID...] [OPTIONS]
-       sudo memscope-trace [OPTIONS] -- COMMAND [ARG...]
-       memscope-trace report TRACE [--format text|json]
-       sudo memscope-trace doctor [--pid PID]")]
-pub struct Cli {
-    #[command(subcommand)]
-    pub subcommand: Option<Command>,
-    #[command(flatten)]
-    pub record: RecordOptions,
-    /// Say what is being probed, and show the BPF programs' log
-    #[arg(short, long, global = true)]
-    pub verbose: bool,
-}
-
-impl Cli {
-    pub fn from_arguments() -> Self {
-        let cli = Self::parse();
-        if cli.subcommand.is_some() && !cli.record.pid.is_empty() {
-            Self::command()
-                .error(ErrorKind::ArgumentConflict, "put --pid after the subcommand, or leave it out")
-                .exit();
-        }
-        cli
-    }
-}
-
-#[derive(Debug, Subcommand)]
-pub enum Command {
-    /// Sum up a trace; needs no root
-    Report(ReportOptions),
-    /// Show what this kernel and a process support, and what to do about each gap
-    Doctor(DoctorOptions),
-    #[command(hide = true)]
-    Completions { shell: clap_complete::Shell },
-    #[command(hide = true)]
-    Man,
-    #[command(hide = true, name = crate::bpf::seccomp::SUBCOMMAND)]
-    SeccompSubject,
-}
 
 #[derive(Debug, Args)]
 #[command(group = ArgGroup::new("target").required(true))]
@@ -90,6 +49,8 @@ pub struct RecordOptions {
     pub buffer_size: Option<u32>,
     #[command(flatten)]
     pub system: SystemOptions,
+    #[command(flatten)]
+    pub analysis: AnalysisOptions,
 }
 
 #[derive(Debug, Args)]
@@ -103,29 +64,12 @@ pub struct SystemOptions {
 }
 
 #[derive(Debug, Args)]
-pub struct ReportOptions {
-    /// The directory that a recording wrote
-    pub trace: PathBuf,
-    #[arg(long, default_value = "text")]
-    pub format: Format,
-    /// Write to this new file instead of standard output
-    #[arg(short, long, value_name = "FILE")]
-    pub output: Option<PathBuf>,
-}
-
-#[derive(Debug, Args)]
 pub struct DoctorOptions {
     /// Examine this process too; it is only read, not probed
     #[arg(short, long, value_parser = pid())]
     pub pid: Option<u32>,
     #[command(flatten)]
     pub system: SystemOptions,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -183,15 +127,7 @@ fn call_stack(text: &str) -> Result<CallStack, String> {
 }
 
 fn buffer_size(text: &str) -> Result<u32, &'static str> {
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let scale = match unit.to_ascii_uppercase().trim_end_matches('B').trim_end_matches('I') {
-        "" => Some(1),
-        "K" => Some(1 << 10),
-        "M" => Some(1 << 20),
-        "G" => Some(1 << 30),
-        _ => None,
-    };
-    let bytes = digits.parse::<u32>().ok().zip(scale).and_then(|(number, scale)| number.checked_mul(scale));
+    let bytes = super::bytes(text).and_then(|bytes| u32::try_from(bytes).ok());
     let bytes = bytes.filter(|bytes| (256 << 10..=1 << 30).contains(bytes)).ok_or("use a size from 256K to 1G")?;
     Ok(1 << bytes.ilog2())
 }

@@ -2,66 +2,19 @@
 
 use std::{
     collections::BTreeMap,
-    fmt::{self, Display, Formatter, Write as _},
+    fmt::{self, Display, Formatter},
 };
 
-use crate::{Location, summary::*};
+use super::*;
+use crate::format::{Bytes, Counted, Printable};
 
 const TOP_LINES: usize = 10;
 const NOTICES_OF_A_KIND: usize = 3;
 const COMMAND_CHARACTERS: usize = 100;
 
-/// A size in binary units.
-pub struct Bytes(pub u64);
-
-impl Display for Bytes {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-        let power = self.0.max(1).ilog(1024);
-        let (amount, decimals) = (self.0 as f64 / 1024f64.powi(power as i32), usize::from(power > 0));
-        f.pad(&format!("{amount:.decimals$} {}", UNITS[power as usize]))
-    }
-}
-
-/// Text from a target, with everything escaped that a terminal would act on rather than show.
-pub struct Printable<'a>(pub &'a str);
-
-impl Printable<'_> {
-    /// Whether `character` must be escaped: controls, and marks that reorder or break a line.
-    pub fn is_unsafe(character: char) -> bool {
-        character.is_control()
-            || matches!(character, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    }
-}
-
-impl Display for Printable<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| if Self::is_unsafe(c) { c.escape_default().fmt(f) } else { f.write_char(c) })
-    }
-}
-
-struct Counted(u64, &'static str);
-
-impl Display for Counted {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}{}", self.0, self.1, if self.0 == 1 { "" } else { "s" })
-    }
-}
-
-impl Display for Location {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        match (&self.file, &self.function) {
-            (None, None) => return f.write_str("(unknown)"),
-            (file, _) => Printable(file.as_deref().unwrap_or("?")).fmt(f)?,
-        }
-        self.line.iter().try_for_each(|line| write!(f, ":{line}"))?;
-        self.function.iter().try_for_each(|function| write!(f, " in {}", Printable(function)))?;
-        self.node.iter().try_for_each(|node| write!(f, " ({})", Printable(node)))
-    }
-}
-
-impl Display for Summary {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+impl Summary {
+    /// How much was recorded, and what weakens it.
+    pub(crate) fn write_head(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let seconds = self.duration_ns as f64 / 1e9;
         write!(f, "{} in {seconds:.1} s, {} lost", Counted(self.events, "event"), self.lost_events)?;
         if self.lost_stacks > 0 {
@@ -91,7 +44,7 @@ impl Display for Summary {
         for (code, count) in seen.into_iter().filter(|(_, count)| *count > NOTICES_OF_A_KIND) {
             writeln!(f, "Note: {} more `{}` notes are in the trace.", count - NOTICES_OF_A_KIND, Printable(code))?;
         }
-        self.processes.iter().try_for_each(|process| process.fmt(f))
+        Ok(())
     }
 }
 
@@ -106,7 +59,7 @@ impl Display for ProcessSummary {
             return writeln!(f, "  No allocation was seen.");
         }
         if self.attached_late {
-            writeln!(f, "  Attached late: memory from before then has no line, and only pool totals count it.")?;
+            writeln!(f, "  Attached late: memory from before then has no line.")?;
         }
         if self.exited {
             writeln!(f, "  It has exited: \"live\" is what it had not freed by then.")?;
@@ -117,7 +70,7 @@ impl Display for ProcessSummary {
         }
         self.devices.iter().try_for_each(|device| device.fmt(f))?;
         if !self.failures.is_empty() {
-            writeln!(f, "\n  Failed allocations (a pool retries those of the driver)")?;
+            writeln!(f, "\n  Failed allocations, with those of the driver that a pool retried")?;
             writeln!(f, "    {:>10} {:>10} {:>8}  where", "largest", "layer", "count")?;
         }
         for FailureSummary { layer, location, count, largest_bytes, .. } in self.failures.iter().take(TOP_LINES) {

@@ -2,13 +2,10 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use foldhash::HashMap;
-use memscope_ledger::{Block, Event, Frame, Kind, Layer, Ledger, Named as _, Notice, Process, Recording, Space, Text};
+use memscope_ledger::{Block, Change, Event, Kind, Layer, Ledger, Named as _, Notice, Process, Recording, Space, Text};
 
-use crate::{Location, gauge::LayerGauges, summary::*};
-
-/// The index of [`Location::default`], for events without a stack.
-const NOWHERE: u32 = 0;
+use super::{gauge::LayerGauges, *};
+use crate::stacks::Stacks;
 
 /// A long recording of a job that forks all the time could otherwise fill memory with these.
 const MAX_NOTICES: usize = 10_000;
@@ -36,16 +33,12 @@ struct Account {
     failures: BTreeMap<(Layer, Option<u32>, u32), (u64, u64)>,
 }
 
-/// Builds a [`Summary`]. Recording and `report` both use it, so they agree.
+/// Builds a [`Summary`].
 #[derive(Default)]
-pub struct Summarizer {
+pub(crate) struct Summarizer {
     summary: Summary,
     ledger: Ledger,
     accounts: BTreeMap<u32, Account>,
-    /// Numbered from 1.
-    locations: HashMap<Location, u32>,
-    /// Each stack's location, and whether it is cut.
-    stacks: HashMap<u64, (u32, bool)>,
     started: Option<i64>,
     latest: i64,
     next_seq: u64,
@@ -80,17 +73,21 @@ impl Summarizer {
         }
     }
 
-    /// Whether [`Summarizer::add_stack`] has been given this stack.
-    pub fn has_stack(&self, stack_id: u64) -> bool {
-        self.stacks.contains_key(&stack_id)
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
     }
 
-    /// Takes all frames of one stack, before any event that has it.
-    pub fn add_stack(&mut self, frames: &[Frame]) {
-        let Some(first) = frames.first() else { return };
-        let next = self.locations.len() as u32 + 1;
-        let location = *self.locations.entry(Location::of(frames)).or_insert(next);
-        self.stacks.insert(first.stack_id, (location, first.cut.is_some()));
+    /// When the recording began, and the latest time known.
+    pub fn span(&self) -> (i64, i64) {
+        (self.started.unwrap_or(0), self.latest)
+    }
+
+    /// Forgets the peaks and failures so far.
+    pub fn restart(&mut self) {
+        for account in self.accounts.values_mut() {
+            account.failures.clear();
+            account.gauges.values_mut().for_each(LayerGauges::restart);
+        }
     }
 
     /// Notes the rows that should have come before `seq` and did not.
@@ -101,18 +98,26 @@ impl Summarizer {
         }
     }
 
-    /// Takes the next event, which the ledger completes.
-    pub fn apply(&mut self, event: &mut Event) {
-        self.skip_to(event.seq);
-        self.next_seq = self.next_seq.max(event.seq.saturating_add(1));
-        self.latest = self.latest.max(event.ts_ns);
+    /// Notes that row `seq` is there, and says whether some before it are not.
+    pub fn count_row(&mut self, seq: u64) -> bool {
+        let follows_hole = seq > self.next_seq;
+        self.skip_to(seq);
+        self.next_seq = self.next_seq.max(seq.saturating_add(1));
+        follows_hole
+    }
 
+    /// Takes the next event, which the ledger completes.
+    pub fn apply(&mut self, event: &mut Event, stacks: &Stacks) -> Change {
+        self.latest = self.latest.max(event.ts_ns);
         let change = self.ledger.apply(event);
-        let stack_of = |id: Option<u64>| id.and_then(|id| self.stacks.get(&id).copied()).unwrap_or((NOWHERE, false));
+        let stack_of = |id: Option<u64>| {
+            let stack = &stacks[stacks.index_of(id)];
+            (stack.location, stack.is_cut)
+        };
         let account = self.accounts.entry(event.process_id).or_default();
         account.process.pid = event.pid;
         let (location, is_cut) = stack_of(event.stack_id);
-        self.summary.events += u64::from(event.layer.is_some());
+        self.summary.events += u64::from(event.layer.is_some() && event.kind != Kind::Existing);
         self.summary.lost_stacks += u64::from(event.stack_lost);
         self.summary.cut_stacks += u64::from(is_cut);
 
@@ -144,6 +149,7 @@ impl Summarizer {
             (Kind::Exit, _) => account.exited = true,
             _ => {}
         }
+        change
     }
 
     /// The figures so far.
@@ -160,12 +166,8 @@ impl Summarizer {
     }
 
     /// The result.
-    pub fn finish(mut self) -> Summary {
+    pub fn finish(mut self, locations: &[Location]) -> Summary {
         self.skip_to(self.written_rows);
-        let mut locations = vec![Location::default(); self.locations.len() + 1];
-        for (location, index) in self.locations {
-            locations[index as usize] = location;
-        }
         if self.missing_rows > 0 {
             let message =
                 format!("{} rows of `events` are missing: some of the trace's files are gone.", self.missing_rows);
@@ -178,7 +180,7 @@ impl Summarizer {
         Summary {
             lost_events: self.summary.lost_events.saturating_add(self.missing_rows),
             duration_ns: self.started.map_or(0, |started| self.latest.saturating_sub(started)),
-            processes: self.accounts.into_values().map(|account| account.finish(&locations)).collect(),
+            processes: self.accounts.into_values().map(|account| account.finish(locations)).collect(),
             ..self.summary
         }
     }

@@ -1,8 +1,14 @@
-//! The result, which is also the shape of `report --format json`.
+//! What every report has: live and peak bytes by layer and line, exactly as the events give them.
+
+mod gauge;
+mod summarizer;
+mod text;
 
 use memscope_ledger::Text;
 use serde::Serialize;
 
+pub use self::summarizer::Progress;
+pub(crate) use self::summarizer::Summarizer;
 use crate::Location;
 
 /// What a trace shows.

@@ -90,6 +90,13 @@ impl LayerGauges {
         self.peaks += u64::from(self.total.set(others.saturating_add(part.bytes.live)));
     }
 
+    /// Makes the present the peak.
+    pub fn restart(&mut self) {
+        self.peaks += 1;
+        let gauges = self.parts.values_mut().map(|part| &mut part.bytes).chain([&mut self.total]);
+        gauges.for_each(|gauge| gauge.peak = gauge.live);
+    }
+
     /// Events were lost before `seq`, and the free of any block that is live now may be among them.
     pub fn doubt_all(&mut self, seq: u64) {
         self.last_gap = seq;

@@ -1,0 +1,118 @@
+//! What stays on the device while an inference engine sleeps.
+
+use std::fmt::{self, Display, Formatter};
+
+use serde::Serialize;
+
+use super::{Holdings, Whose};
+use crate::{
+    Bytes, Location,
+    replay::{Context, Place, Replay},
+    seconds, sum,
+};
+
+/// Less than this is not worth a verdict.
+const LEAST_BYTES: u64 = 1 << 20;
+
+/// What became of the memory that a sleep did not release.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SleepVerdict {
+    /// Next to nothing stayed.
+    Released,
+    /// What stayed, or the growth in it, is mostly the pool's cache.
+    Cached,
+    /// It is in use, and no more than in the sleep before.
+    InUse,
+    /// It is in use, and has grown since the sleep before.
+    Leaked,
+}
+
+/// One sleep, as things stood just before it ended.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct SleepCycle {
+    /// Whose.
+    #[serde(flatten)]
+    pub whose: Whose,
+    /// Since the recording began.
+    pub slept_s: f64,
+    /// Likewise; `None` if it is still asleep.
+    pub woke_s: Option<f64>,
+    /// Unmapped under its tensors.
+    pub released_bytes: u64,
+    /// Still on the device: `cached_bytes` and `in_use_bytes`.
+    pub survived_bytes: u64,
+    /// Free in the pool.
+    pub cached_bytes: u64,
+    /// In live tensors, or outside the pool.
+    pub in_use_bytes: u64,
+    /// What was in use.
+    #[serde(flatten)]
+    pub holdings: Holdings,
+    /// See [`SleepVerdict`].
+    pub verdict: SleepVerdict,
+    /// With `leaked`, the line that grew most.
+    pub grew_at: Option<Location>,
+}
+
+impl SleepCycle {
+    pub(crate) fn of(replay: &Replay, place: Place, since_ns: i64, context: Context<'_>) -> Self {
+        let (whose, usage) =
+            (Whose::of(replay, place), replay.devices.get(&place).map(|d| d.usage()).unwrap_or_default());
+        let in_use = usage.allocated.saturating_add(usage.outside);
+        let holdings = Holdings::of(replay, place, context, |cell| cell.bytes).making_up(in_use);
+        let before = replay.cycles.iter().rfind(|cycle| cycle.whose == whose);
+        let growth = before
+            .map(|then| (in_use.saturating_sub(then.in_use_bytes), usage.cached.saturating_sub(then.cached_bytes)));
+        let verdict = match growth.unwrap_or_default() {
+            (used, cached) if used >= LEAST_BYTES.max(cached) => SleepVerdict::Leaked,
+            (_, cached) if cached >= LEAST_BYTES || usage.cached >= LEAST_BYTES.max(in_use / 2) => SleepVerdict::Cached,
+            _ if in_use < LEAST_BYTES => SleepVerdict::Released,
+            _ => SleepVerdict::InUse,
+        };
+        let grew_at = before.filter(|_| verdict == SleepVerdict::Leaked).and_then(|then| {
+            let held = |holdings: &Holdings, at: &Location| {
+                sum(holdings.lines.iter().filter(|s| s.location == *at).map(|s| s.bytes))
+            };
+            let lines = holdings.lines.iter().map(|share| &share.location);
+            lines.max_by_key(|at| held(&holdings, at).saturating_sub(held(&then.holdings, at))).cloned()
+        });
+        let asleep = replay.segments.all.values().filter(|segment| segment.is_asleep && segment.place == place);
+        Self {
+            whose,
+            slept_s: seconds(context.started, since_ns),
+            woke_s: None,
+            released_bytes: sum(asleep.map(|segment| segment.size)),
+            survived_bytes: usage.total(),
+            cached_bytes: usage.cached,
+            in_use_bytes: in_use,
+            holdings,
+            verdict,
+            grew_at,
+        }
+    }
+
+    fn conclusion(&self) -> String {
+        match (self.verdict, &self.grew_at) {
+            (SleepVerdict::Released, _) => "released".into(),
+            (SleepVerdict::Cached, _) => {
+                "cached, not leaked; empty_cache() after the sleep returns its empty segments".into()
+            }
+            (SleepVerdict::InUse, _) => "in use, and not growing".into(),
+            (SleepVerdict::Leaked, Some(line)) => format!("leaked, most at {line}"),
+            (SleepVerdict::Leaked, None) => "leaked".into(),
+        }
+    }
+
+    pub(crate) fn headline(&self) -> String {
+        format!("Sleep: {} survived the last one ({}): {}.", Bytes(self.survived_bytes), self.whose, self.conclusion())
+    }
+}
+
+impl Display for SleepCycle {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let (released, cached) = (Bytes(self.released_bytes), Bytes(self.cached_bytes));
+        writeln!(f, "  At {:.1} s it released {released} ({}): {}", self.slept_s, self.whose, self.conclusion())?;
+        writeln!(f, "    Survived: cached {cached}; in use {}", self.holdings.owners)
+    }
+}
