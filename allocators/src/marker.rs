@@ -11,6 +11,9 @@ use crate::{
 /// The library of Huawei's marker API.
 pub(crate) const MSTX_LIBRARY: &str = "libms_tools_ext.so";
 
+/// The first parameter of a C++ function that returns an object: x86-64 passes the object's address before it.
+const AFTER_RESULT: u8 = cfg!(target_arch = "x86_64") as u8;
+
 /// A function that is told the name of what begins.
 #[derive(Debug)]
 pub struct Marker {
@@ -38,7 +41,7 @@ static MARKERS: [Marker; 3] = [
         name: "optimizer",
         is_frequent: true,
         symbol: "_ZN5torch8autograd8profiler25record_function_enter_newE",
-        text: [Operand::indirect(0, 0), Operand::indirect(0, 8)],
+        text: [Operand::indirect(AFTER_RESULT, 0), Operand::indirect(AFTER_RESULT, 8)],
         wanted: b"Optimizer.step#",
     },
     mstx("mstxRangeStartA", 0),

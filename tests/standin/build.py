@@ -132,6 +132,7 @@ def build(builder: Builder, layout: str, hidden_layers: list[str], torch_npu: Pa
     if torch_npu:
         builder.library("acl_op_compiler", ["torch/op_compiler.c"], needs=["ascendcl"])
         builder.library("opapi", ["torch/opapi.c"], extra["opapi"])
+        builder.library("ms_tools_ext", ["mstx.c"])
         builder.library("hccl", generated=extra["hccl"])
         for empty in ["ge_runner", "graph", "acl_tdt_channel"]:
             builder.library(empty)

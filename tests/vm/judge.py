@@ -135,6 +135,8 @@ def check_torch(case: Case) -> None:
         traced[f"{layer}_bytes_freed"] = sum(event["size"] for event in select(layer, "free"))
     require(all(case.facts["memory_stats"].values()), f"the job left a counter at zero: {case.facts}")
     require_equal("memory_stats()", traced, case.facts["memory_stats"])
+    steps = [event["name"] for event in case.events if event["kind"] == "step"]
+    require_equal("the steps", steps, ["backward", "optimizer"] * 3)
     # Each marked request is the job's last of its kind.
     for expected in case.expected:
         check_event(case, select("pool", expected["kind"])[-1], expected)

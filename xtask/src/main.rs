@@ -54,6 +54,11 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Run the benchmarks in tests/bench
+    Bench {
+        /// Which, such as `report` [default: all]
+        names: Vec<String>,
+    },
     /// Run each fuzz target
     Fuzz {
         /// How long to run each one
@@ -76,6 +81,7 @@ fn run() -> Result<()> {
         Task::E2e { full, pytest } => test::e2e(full, &pytest),
         Task::Setup { full } => setup::run(full),
         Task::Ebpf { check } => ebpf::run(check),
+        Task::Bench { names } => test::bench(&names),
         Task::Fuzz { seconds } => fuzz::run(seconds),
         Task::Vm(options) => vm::run(&options),
         Task::Dist => dist::run(),

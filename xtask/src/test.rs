@@ -1,4 +1,4 @@
-//! `cargo xtask test` and `cargo xtask e2e`.
+//! `cargo xtask test`, `e2e` and `bench`.
 
 use std::env;
 use std::ffi::OsString;
@@ -52,7 +52,27 @@ pub fn e2e(full: bool, arguments: &[OsString]) -> Result<()> {
     pytest.args(["-m", if full { "" } else { "not full" }]).args(arguments).run()
 }
 
+/// Runs the named benchmarks, or all.
+pub fn bench(names: &[String]) -> Result<()> {
+    const ALL: [&str; 2] = ["report", "snapshot"];
+    if let Some(unknown) = names.iter().find(|name| !ALL.contains(&name.as_str())) {
+        anyhow::bail!("there is no benchmark named {unknown}; use any of {}", ALL.join(", "));
+    }
+    setup::run(false)?;
+    let tracer = build_tracer()?;
+    cargo().args(["build", "--release", "--locked", "--package", "memscope-store", "--example", "repeat"]).run()?;
+    let mut chosen = ALL.into_iter().filter(|name| names.is_empty() || names.iter().any(|wanted| wanted == name));
+    chosen.try_for_each(|name| step(name, || interpreter(&tracer, None)?.arg(format!("tests/bench/{name}.py")).run()))
+}
+
 fn pytest(tracer: &Path, bpf: Option<&str>) -> Result<Command> {
+    let mut command = interpreter(tracer, bpf)?;
+    command.args(["-m", "pytest", "-p", "no:cacheprovider"]);
+    Ok(command)
+}
+
+/// Python as root, with what the tests' harness needs.
+fn interpreter(tracer: &Path, bpf: Option<&str>) -> Result<Command> {
     let mut variables = vec![
         ("MEMSCOPE_TRACE_BIN", tracer.into()),
         ("MEMSCOPE_CACHE", cache::root()?.into()),
@@ -63,6 +83,6 @@ fn pytest(tracer: &Path, bpf: Option<&str>) -> Result<Command> {
     // Tests that run cargo need the user's toolchain.
     variables.extend(["PATH", "RUSTUP_HOME"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
     let mut command = as_root(python::venv()?.join("bin/python"), &variables);
-    command.current_dir(root()).env_remove("MEMSCOPE_TRACE_BPF").args(["-m", "pytest", "-p", "no:cacheprovider"]);
+    command.current_dir(root()).env_remove("MEMSCOPE_TRACE_BPF");
     Ok(command)
 }

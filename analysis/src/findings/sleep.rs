@@ -98,7 +98,7 @@ impl SleepCycle {
             (SleepVerdict::Cached, _) => {
                 "cached, not leaked; empty_cache() after the sleep returns its empty segments".into()
             }
-            (SleepVerdict::InUse, _) => "in use, and not growing".into(),
+            (SleepVerdict::InUse, _) => "in use".into(),
             (SleepVerdict::Leaked, Some(line)) => format!("leaked, most at {line}"),
             (SleepVerdict::Leaked, None) => "leaked".into(),
         }

@@ -7,6 +7,7 @@ use memscope_ledger::{Event, Kind, Layer};
 use super::{
     Context, Live, Place, Replay,
     cells::Role,
+    device::HighWater,
     place_of,
     segments::{Segment, extent},
 };
@@ -83,7 +84,10 @@ impl Replay {
         });
     }
 
-    pub(super) fn unmap(&mut self, address: u64) {
+    pub(super) fn unmap(&mut self, address: u64, context: Context<'_>) {
+        if self.sleeping.is_none() {
+            self.refresh_roles(context);
+        }
         let Some(segment) = self.segments.all.get_mut(&address).filter(|segment| !segment.is_asleep) else { return };
         if segment.is_private || segment.live_bytes > 0 {
             (segment.is_asleep, segment.block) = (true, None);
@@ -111,6 +115,9 @@ impl Replay {
         // The new pages are for what the first were for, and are no part of what survived the sleep.
         let Some(id) = event.block_id else { return };
         self.reclassify(id, context, |key| (key.stack, key.role) = (before.stack, Role::Segment));
+        if self.sleeping.is_some() {
+            self.refresh_roles(context);
+        }
         if let Some(cycle) = self.current_cycle(context).filter(|_| self.cycles.len() < MAX_CYCLES) {
             self.cycles.push(SleepCycle { woke_s: Some(crate::seconds(context.started, self.now)), ..cycle });
         }
@@ -127,6 +134,7 @@ impl Replay {
         self.sleeping.map(|(place, since)| SleepCycle::of(self, place, since, context))
     }
 
+    /// Marks blocks as asleep or awake. It looks at all of them, so it waits until a whole sleep or wake has passed.
     pub(super) fn refresh_roles(&mut self, context: Context<'_>) {
         if !std::mem::take(&mut self.has_stale_roles) {
             return;
@@ -140,6 +148,11 @@ impl Replay {
             self.reclassify(id, context, |key| {
                 key.role = if key.role == Role::Asleep { Role::InUse } else { Role::Asleep }
             });
+        }
+        // Waking can make a peak with no allocation.
+        for device in self.devices.values_mut() {
+            let now = HighWater { usage: device.usage(), ts_ns: self.now, clock: self.clock, ..HighWater::default() };
+            device.observe(Layer::Pool, now);
         }
     }
 }

@@ -72,6 +72,9 @@ impl Replay {
         let (Some(id), Some(layer)) = (event.block_id, event.layer) else { return };
         // Only a damaged trace uses an id twice.
         self.remove_block(id);
+        if layer == Layer::Pool {
+            self.refresh_roles(context);
+        }
         let (index, is_existing, place) =
             (context.stacks.index_of(event.stack_id), event.kind == Kind::Existing, place_of(event));
         let stack = &context.stacks[index];

@@ -53,6 +53,7 @@ impl Replay {
         if !is_failure || event.status.is_some_and(|status| !codes.contains(&status)) {
             return;
         }
+        self.refresh_roles(context);
         self.note_free_bytes(event);
         let is_detailed = self.failures.confirmed.len() < MAX_DETAILED;
         let oom = Oom::of(self, event, place_of(event), [has_driver_failed, is_detailed], context);

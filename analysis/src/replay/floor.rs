@@ -81,12 +81,14 @@ impl Floor {
         let (rise, early_rise, late_rise) =
             (to.level - began.level, middle.level - from.level, to.level - middle.level);
         // A cache that is filling up slows down, and then stops.
-        let keeps_pace = late_rise >= early_rise / 2 && (late_windows >= 6 || late_rise >= rise / 4);
+        let late_points = points.iter().filter(|(at, _)| at.saturating_sub(first) >= span / 2).count();
+        let is_even = late_rise >= rise / 3 && late_points * 3 >= points.len();
+        let keeps_pace = late_rise >= early_rise / 2 && (late_windows >= 6 || is_even);
         let pauses = points[1..].windows(2).map(|pair| pair[1].0.saturating_sub(pair[0].0));
         let is_recent = horizon - last <= (pauses.max().unwrap_or(0).saturating_mul(3) / 2).max(span / 10);
         // The floor of a quantity that only wanders rises too, but by less than it has fallen.
-        let is_no_swing =
-            rise > self.deepest_fall || proven_until.saturating_sub(began.clock) / 4 >= self.longest_lived;
+        let is_no_swing = to.level - from.level > self.deepest_fall
+            || proven_until.saturating_sub(began.clock) / 8 >= self.longest_lived;
         (keeps_pace && is_recent && is_no_swing).then_some(Growth { from, to, began, bytes: to.level, span })
     }
 }

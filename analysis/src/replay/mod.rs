@@ -166,12 +166,11 @@ impl Replay {
             match release {
                 Release::Block(id) => self.remove_block(id),
                 Release::Totals(place, api, totals) => self.state_totals(place, &api, totals),
-                Release::Mapping(address) => self.unmap(address),
+                Release::Mapping(address) => self.unmap(address, context),
                 Release::Reservation(address) => self.unreserve(address),
             }
         }
         self.trailing = trailing;
-        self.refresh_roles(context);
     }
 
     /// An interpreter frees nearly everything as it shuts down, leaks included. Old blocks going give that away.
@@ -189,6 +188,7 @@ impl Replay {
     /// Brings the state up to date, for reading the findings.
     pub fn settle(&mut self, context: Context<'_>) {
         self.release_trailing(context);
+        self.refresh_roles(context);
         self.confirm_failures();
         self.steps.close(self.clock);
         self.cells.end_phase(true);
@@ -197,6 +197,7 @@ impl Replay {
     /// Forgets what has been found so far, and keeps what is live.
     pub fn restart(&mut self, ts_ns: i64, context: Context<'_>) {
         self.release_trailing(context);
+        self.refresh_roles(context);
         (self.since, self.failures, self.cycles) = (self.clock, Failures::default(), Vec::new());
         for site in &mut self.sites.all {
             site.floor = Floor::default();

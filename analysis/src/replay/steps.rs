@@ -115,7 +115,8 @@ impl StepSigns {
 
     /// Takes an allocation, and says whether it ended a phase.
     pub fn allocate(&mut self, tid: u32, index: u32, stack: &Stack, clock: u64) -> bool {
-        if stack.has_python {
+        // A backward pass has its caller's frames, and another thread.
+        if stack.has_python && stack.phase != Some(Phase::Backward) {
             for (calls, line) in self.functions.iter_mut().zip(stack.step_lines) {
                 calls.allocate(tid, line, index, clock);
             }
@@ -149,7 +150,8 @@ impl StepSigns {
             ("step_function", self.functions[0].boundaries()),
             ("mstx", Some(&self.mstx)),
             ("known_function", self.functions[1].boundaries()),
-            ("optimizer", Some(&self.optimizer)),
+            // Without its marker, an optimizer that allocates only its state is seen just once.
+            ("optimizer", Some(&self.optimizer).filter(|steps| steps.count > 1 || self.backward.count < 10)),
             ("backward", Some(&self.backward)),
         ];
         let steps =
