@@ -25,7 +25,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Attach to a leaking job on the stand-in CANN and print the summary
+    /// Attach to a leaking job on the stand-in CANN and print the report
     Demo,
     /// Run every check: formatting, lints, unit tests, end-to-end tests and an aarch64 virtual machine
     Test {
