@@ -3,7 +3,10 @@
 use std::{fs, path::Path, process::Command};
 
 use memscope_common::{CODE_HEAD_BYTES, PythonLayout};
-use memscope_symbols::python::{VERSIONS, Version};
+use memscope_symbols::python::{
+    VERSIONS, Version,
+    heap::layout::{HeapLayout, fixed::*},
+};
 
 /// Pairs of a C expression and the value that the table gives it.
 fn claims(Version { layout, code_instructions, code_first_traceable }: &Version) -> Vec<(String, usize)> {
@@ -48,6 +51,69 @@ fn claims(Version { layout, code_instructions, code_first_traceable }: &Version)
     offsets.chain(others).collect()
 }
 
+/// Likewise for what a walk of the heap reads.
+fn heap_claims(minor: u8) -> Vec<(String, usize)> {
+    let layout = HeapLayout::of(minor);
+    let mut fields = vec![
+        ("PyObject", "ob_type", OB_TYPE),
+        ("PyVarObject", "ob_size", OB_SIZE),
+        ("PyCellObject", "ob_ref", OB_REF),
+        ("PyListObject", "ob_item", OB_ITEM),
+        ("PyTupleObject", "ob_item", layout.tuple_items),
+        ("PyDictObject", "ma_used", OB_SIZE),
+        ("PyDictObject", "ma_keys", MA_KEYS),
+        ("PyDictObject", "ma_values", MA_VALUES),
+        ("PySetObject", "fill", OB_SIZE),
+        ("PySetObject", "mask", SET_MASK),
+        ("PySetObject", "table", SET_TABLE),
+        ("PyTypeObject", "tp_name", TP_NAME),
+        ("PyTypeObject", "tp_basicsize", TP_BASICSIZE),
+        ("PyTypeObject", "tp_flags", TP_FLAGS),
+        ("PyTypeObject", "tp_members", TP_MEMBERS),
+        ("PyTypeObject", "tp_dictoffset", TP_DICTOFFSET),
+        ("PyTypeObject", "tp_mro", TP_MRO),
+        ("PyThreadState", "next", THREAD_NEXT),
+        ("PyThreadState", "interp", THREAD_INTERP),
+        ("PyMemberDef", "type", 8),
+        ("PyMemberDef", "offset", 16),
+    ];
+    let mut others = vec![
+        ("sizeof(PyMemberDef)", MEMBER_BYTES),
+        ("T_OBJECT", T_OBJECT),
+        ("T_OBJECT_EX", T_OBJECT_EX),
+        ("Py_TPFLAGS_HEAPTYPE", HEAPTYPE),
+        ("Py_TPFLAGS_LIST_SUBCLASS", LIST_SUBCLASS),
+        ("Py_TPFLAGS_TUPLE_SUBCLASS", TUPLE_SUBCLASS),
+        ("Py_TPFLAGS_UNICODE_SUBCLASS", UNICODE_SUBCLASS),
+        ("Py_TPFLAGS_DICT_SUBCLASS", DICT_SUBCLASS),
+        ("Py_TPFLAGS_TYPE_SUBCLASS", TYPE_SUBCLASS),
+    ];
+    let names: &[&str] =
+        if minor >= 11 { &["co_localsplusnames"] } else { &["co_varnames", "co_cellvars", "co_freevars"] };
+    assert_eq!(names.len(), layout.code_local_names.len());
+    fields.extend(names.iter().zip(layout.code_local_names).map(|(name, offset)| ("PyCodeObject", *name, *offset)));
+    if minor >= 11 {
+        fields.extend([
+            ("_PyInterpreterFrame", "localsplus", layout.frame_locals),
+            ("PyHeapTypeObject", "ht_cached_keys", layout.type_keys),
+            ("PyDictValues", "values", layout.values_items),
+            ("PyDictKeysObject", "dk_log2_index_bytes", 9),
+            ("PyDictKeysObject", "dk_kind", 10),
+            ("PyDictKeysObject", "dk_nentries", 24),
+            ("PyDictKeysObject", "dk_indices", 32),
+        ]);
+        others.extend([("Py_TPFLAGS_MANAGED_DICT", MANAGED_DICT), ("DICT_KEYS_GENERAL", 0)]);
+    } else {
+        fields.push(("PyFrameObject", "f_localsplus", layout.frame_locals));
+    }
+    if minor >= 13 {
+        fields.extend([("PyDictValues", "capacity", 0), ("PyDictValues", "valid", 3)]);
+        others.push(("Py_TPFLAGS_INLINE_VALUES", INLINE_VALUES));
+    }
+    let offsets = fields.into_iter().map(|(of, field, offset)| (format!("offsetof({of}, {field})"), offset as usize));
+    offsets.chain(others.into_iter().map(|(expression, value)| (expression.to_owned(), value as usize))).collect()
+}
+
 #[test]
 fn every_offset_is_the_headers() {
     let cache = std::env::var_os("MEMSCOPE_CACHE").expect("run this with `cargo xtask test`");
@@ -62,7 +128,9 @@ fn every_offset_is_the_headers() {
         };
         let mut source =
             format!("#define Py_BUILD_CORE 1\n#include <Python.h>\n#include <stddef.h>\n#include <{header}>\n");
-        for (expression, value) in claims(version) {
+        source += "#include <structmember.h>\n";
+        source += if minor >= 11 { "#include <internal/pycore_dict.h>\n" } else { "" };
+        for (expression, value) in claims(version).into_iter().chain(heap_claims(minor)) {
             source += &format!("_Static_assert(({expression}) == {value}, \"{expression}\");\n");
         }
         let path = scratch.path().join("layout.c");

@@ -108,7 +108,7 @@ fn line_table(copied: &[u8], read: impl Fn(usize) -> Option<Vec<u8>>) -> Option<
 }
 
 /// Where a compact `str`'s characters start, the width of each, and how many there are.
-fn string_shape(layout: &PythonLayout, object: &[u8]) -> Option<(usize, usize, usize)> {
+pub(super) fn string_shape(layout: &PythonLayout, object: &[u8]) -> Option<(usize, usize, usize)> {
     const COMPACT: u64 = 0x20;
     let state = word(object, PythonLayout::STRING_STATE).filter(|state| state & COMPACT != 0)?;
     let (start, width @ (1 | 2 | 4)) = layout.string_shape(state) else { return None };
@@ -116,7 +116,7 @@ fn string_shape(layout: &PythonLayout, object: &[u8]) -> Option<(usize, usize, u
 }
 
 /// The text of a compact `str`. One that did not fit in the copy ends in an ellipsis.
-fn string(layout: &PythonLayout, object: &[u8]) -> Option<String> {
+pub(super) fn string(layout: &PythonLayout, object: &[u8]) -> Option<String> {
     let (start, width, length) = string_shape(layout, object)?;
     let units = object.get(start..)?.chunks_exact(width);
     let is_cut = length > units.len();

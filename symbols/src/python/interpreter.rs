@@ -24,6 +24,8 @@ pub enum UnsupportedPython {
 pub struct Interpreter {
     /// Its layouts.
     pub version: Result<&'static Version, UnsupportedPython>,
+    /// The address of `_PyRuntime`, from which its objects are found.
+    pub runtime: Option<u64>,
     /// The code of `_PyEval_EvalFrameDefault`.
     eval_loop: Vec<Range<u64>>,
 }
@@ -31,9 +33,10 @@ pub struct Interpreter {
 impl Interpreter {
     /// `None` if `file` is no interpreter.
     pub fn detect(file: &ElfFile) -> Option<Self> {
-        let [anchor, eval, hex_version, free_threaded, since_10, since_9, since_8, since_7] = file
+        let [anchor, runtime, eval, hex_version, free_threaded, since_10, since_9, since_8, since_7] = file
             .exports([
                 "PyEval_EvalCode",
+                "_PyRuntime",
                 "_PyEval_EvalFrameDefault",
                 "Py_Version",
                 "_Py_MergeZeroLocalRefcount",
@@ -55,7 +58,7 @@ impl Interpreter {
             (Some(_), _) => Err(UnsupportedPython::FreeThreaded(name)),
             (None, version) => version.ok_or(UnsupportedPython::Unknown(name)),
         };
-        Some(Self { version, eval_loop: eval.and_then(|eval| eval_loop(file, eval)).unwrap_or_default() })
+        Some(Self { version, runtime, eval_loop: eval.and_then(|eval| eval_loop(file, eval)).unwrap_or_default() })
     }
 
     /// Whether a native frame at `address` is a call of the interpreter loop, and so runs Python frames.

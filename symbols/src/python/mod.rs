@@ -1,6 +1,7 @@
 //! CPython: recognising an interpreter, and making sense of what the kernel side copied from it.
 
 mod code;
+pub mod heap;
 mod interpreter;
 mod lines;
 mod versions;
