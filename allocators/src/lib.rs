@@ -5,6 +5,7 @@ pub mod autograd;
 pub mod cann;
 pub mod marker;
 mod probe;
+pub mod pytorch;
 pub mod torch_npu;
 
 use std::path::Path;
@@ -38,6 +39,8 @@ pub struct Findings {
     /// It is somebody else's C++ behind the vendor's names. A return probe would turn an exception from it into an
     /// abort, so those functions have no probes.
     pub may_throw: bool,
+    /// The address of [`torch_npu::census::ALLOCATOR`], from which a census starts.
+    pub pool_allocator: Option<u64>,
     /// What was looked for in it and cannot be probed.
     pub problems: Vec<torch_npu::LocateError>,
 }
@@ -47,6 +50,9 @@ pub fn inspect(file: &ElfFile, path: &Path) -> Result<Findings, ElfError> {
     let mut findings = Findings::default();
     let mut is_torch_npu = path.file_name().is_some_and(|name| name == torch_npu::LIBRARY);
     let mut visit = |symbol: memscope_symbols::Symbol<'_>| {
+        if symbol.name == torch_npu::census::ALLOCATOR.as_bytes() {
+            findings.pool_allocator = Some(symbol.address);
+        }
         if !(symbol.is_function && symbol.is_global) {
             return;
         }

@@ -3,6 +3,7 @@
 //! Both pass every allocation and free to one hidden function, the profiler's reporter, whether or not profiling is
 //! on. The probes sit on the calls of it, so none needs a return probe, and the allocator is free to throw.
 
+pub mod census;
 mod locate;
 
 use std::sync::LazyLock;
@@ -20,7 +21,7 @@ pub const LIBRARY: &str = "libtorch_npu.so";
 pub(crate) const ANCHOR: &str = "_ZN7c10_npu19NPUCachingAllocator11MallocBlockEmPvi";
 
 /// `c10::DeviceType::PrivateUse1`, the first byte of every report.
-const DEVICE_TYPE: u8 = 20;
+pub(crate) const DEVICE_TYPE: u8 = 20;
 
 /// No device has this much, so a larger size is no size.
 const MAX_BLOCK_BYTES: u64 = 1 << 46;
