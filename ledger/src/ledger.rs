@@ -11,6 +11,8 @@ pub struct Block {
     pub id: Option<u64>,
     /// Its address, or its physical handle.
     pub address: u64,
+    /// When it was made, or found.
+    pub ts_ns: i64,
     /// Its layer.
     pub layer: Layer,
     /// The entry point or pool that made it.
@@ -34,6 +36,7 @@ impl Block {
         Self {
             id: event.block_id,
             address: event.address.unwrap_or(0),
+            ts_ns: event.ts_ns,
             layer: event.layer.unwrap_or_default(),
             api: event.api.clone(),
             module: event.module.clone(),

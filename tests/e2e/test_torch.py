@@ -65,7 +65,8 @@ def test_training_equals_memory_stats(version, is_warm, variables, trainer, atta
     pool = trace.layer("pool")
     assert pool["live_bytes"] == after["allocated_bytes.all.current"]
     assert pool["peak_bytes"] == after["allocated_bytes.all.peak"]
-    assert (pool["parts"][0]["untraced_bytes"] > 0) == is_warm
+    assert pool["parts"][0]["untraced_bytes"] == 0
+    assert (trace.count("kind = 'existing'") > 0) == is_warm
     top = pool["lines"][0]
     assert (top["file"], top["line"], top["blocks"]) == (str(TRAIN), line_of("train.py", "# leak"), 45)
     assert f"{TRAIN}:{top['line']} in train" in tracer.out.text()

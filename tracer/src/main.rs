@@ -27,6 +27,7 @@ fn main() -> ExitCode {
 fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     match cli.subcommand {
         None => return record::run(cli.record),
+        Some(Command::Snapshot(options)) => return record::run(options.into()),
         Some(Command::Doctor(options)) => return doctor::run(&options),
         Some(Command::Report(options)) => return report::run(&options),
         Some(Command::Diff(options)) => report::diff(&options)?,

@@ -12,6 +12,7 @@ pub use report::*;
 #[command(name = "memscope-trace", version, arg_required_else_help = true, subcommand_negates_reqs = true)]
 #[command(override_usage = "sudo memscope-trace --pid PID[,PID...] [OPTIONS]
        sudo memscope-trace [OPTIONS] -- COMMAND [ARG...]
+       sudo memscope-trace snapshot --pid PID [-o DIR]
        memscope-trace report TRACE [--analysis LIST] [--format text|json]
        memscope-trace diff TRACE TRACE | diff TRACE --between A,B
        sudo memscope-trace doctor [--pid PID]")]
@@ -39,6 +40,8 @@ impl Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Show what a running job holds now, by owner and by model layer, and leave a trace of it
+    Snapshot(SnapshotOptions),
     /// Find leaks, explain out-of-memory errors, and say what holds the memory; needs no root
     Report(ReportOptions),
     /// Show what changed, by source line, between two traces, steps or times; needs no root

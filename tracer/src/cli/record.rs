@@ -35,6 +35,11 @@ pub struct RecordOptions {
     /// Leave children alone
     #[arg(long)]
     pub no_follow: bool,
+    /// Read neither the blocks that are there at the attach nor the names of tensors
+    #[arg(long)]
+    pub no_census: bool,
+    #[command(flatten)]
+    pub walk: WalkOptions,
     /// Keep recording a process that has no CANN library and shows no sign of loading one
     #[arg(long)]
     pub wait: bool,
@@ -51,6 +56,58 @@ pub struct RecordOptions {
     pub system: SystemOptions,
     #[command(flatten)]
     pub analysis: AnalysisOptions,
+    #[arg(skip)]
+    pub is_snapshot: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct SnapshotOptions {
+    /// Read these running processes, and their children
+    #[arg(short, long, required = true, value_delimiter = ',', value_parser = pid())]
+    pub pid: Vec<u32>,
+    /// The trace's directory, new or empty [default: memscope-DATE-TIME-N]
+    #[arg(short, long, value_name = "DIR")]
+    pub output: Option<PathBuf>,
+    /// Leave children alone
+    #[arg(long)]
+    pub no_follow: bool,
+    #[command(flatten)]
+    pub walk: WalkOptions,
+    #[command(flatten)]
+    pub system: SystemOptions,
+    #[command(flatten)]
+    pub analysis: AnalysisOptions,
+}
+
+/// A snapshot is the shortest recording: only events can make a census of a busy job exact.
+impl From<SnapshotOptions> for RecordOptions {
+    fn from(SnapshotOptions { pid, output, no_follow, walk, system, analysis }: SnapshotOptions) -> Self {
+        Self {
+            pid,
+            command: Vec::new(),
+            output,
+            duration: Some(Duration::ZERO),
+            call_stack: CallStack::default(),
+            layers: vec![Layer::Driver, Layer::Pool],
+            no_follow,
+            no_census: false,
+            walk,
+            wait: false,
+            library: Vec::new(),
+            probe_scope: None,
+            buffer_size: None,
+            system,
+            analysis,
+            is_snapshot: true,
+        }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct WalkOptions {
+    /// How long one walk of a process's Python objects may take
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = walk_limit)]
+    pub walk_limit: Duration,
 }
 
 #[derive(Debug, Args)]
@@ -109,6 +166,10 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
     duration.filter(|duration| !duration.is_zero()).ok_or("use a time above zero, such as 30s, 5m or 2h")
+}
+
+fn walk_limit(text: &str) -> Result<Duration, &'static str> {
+    duration(text).ok().filter(|limit| limit.as_secs() <= 3600).ok_or("use a time above zero and up to 1h, such as 30s")
 }
 
 fn call_stack(text: &str) -> Result<CallStack, String> {

@@ -3,6 +3,7 @@
 pub mod caller;
 pub mod clock;
 pub mod feed;
+pub mod memory;
 pub mod process;
 pub mod signals;
 pub mod usage;

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Result, anyhow, bail};
 use memscope_symbols::ReadAt as _;
-use procfs::process::Process;
+use procfs::process::{Process, StatFlags};
 
 pub type Environment = BTreeMap<OsString, OsString>;
 
@@ -37,6 +37,8 @@ pub struct Status {
     pub start_ticks: u64,
     /// Where the main thread's frames begin.
     pub stack_start: u64,
+    /// It was forked and has not called `exec`.
+    pub is_forked_copy: bool,
 }
 
 /// `None` once its last thread has exited.
@@ -44,7 +46,8 @@ pub fn status(pid: u32) -> Option<Status> {
     let stat = Process::new(pid as i32).ok()?.stat().ok()?;
     let has_exited = matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1;
     let (parent, start_ticks, stack_start) = (stat.ppid as u32, stat.starttime, stat.startstack);
-    (!has_exited).then_some(Status { name: stat.comm, parent, start_ticks, stack_start })
+    let is_forked_copy = stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0;
+    (!has_exited).then_some(Status { name: stat.comm, parent, start_ticks, stack_start, is_forked_copy })
 }
 
 fn read(pid: u32, name: &str, limit: u64) -> io::Result<Vec<u8>> {

@@ -5,7 +5,7 @@ use std::{ops::ControlFlow, path::PathBuf, time::Duration};
 use anyhow::Result;
 use memscope_allocators::{Observation, marker};
 use memscope_common::{CodeDescription, EventRecord, Settings};
-use memscope_ledger::{Event, Kind};
+use memscope_ledger::{Event, Kind, Layer};
 use memscope_symbols::python::Code;
 
 use super::{
@@ -13,6 +13,7 @@ use super::{
     journal::Item,
     raw_stack::{Origin, RawStacks},
     scribe::{BATCH_ITEMS, Scribe},
+    survey::Surveyor,
     tracker::Tracker,
 };
 use crate::{
@@ -36,6 +37,7 @@ pub struct Collector {
     buffers: Buffers,
     decoder: Decoder,
     pub interpreter: Interpreter,
+    pub surveyor: Option<Surveyor>,
     was_busy: bool,
     next_tick: u64,
     ticks: u64,
@@ -62,6 +64,7 @@ impl Collector {
             buffers,
             decoder: Decoder::default(),
             interpreter,
+            surveyor: None,
             was_busy: false,
             next_tick: 0,
             ticks: 0,
@@ -114,8 +117,12 @@ impl Collector {
             self.interpreter.read_news();
             self.interpreter.tracker.end_exited(gone);
         }
-        let journal = &mut self.interpreter.tracker.journal;
-        journal.release(drained.saturating_sub(HOLD_NS));
+        let (tracker, settled) = (&mut self.interpreter.tracker, drained.saturating_sub(HOLD_NS));
+        tracker.journal.release(if self.surveyor.as_ref().is_some_and(Surveyor::needs_events) { 0 } else { settled });
+        if let Some(surveyor) = self.surveyor.as_mut().filter(|_| is_tick) {
+            surveyor.tick(tracker, settled);
+        }
+        let journal = &mut tracker.journal;
         if (is_tick || journal.ready_count() >= BATCH_ITEMS) && !scribe.send(journal.take_ready()) {
             return false;
         }
@@ -189,6 +196,7 @@ impl Interpreter {
             }
             Observation::Event(event, device) => {
                 self.events += u64::from(event.layer.is_some());
+                subject.has_pool_blocks |= event.layer == Some(Layer::Pool);
                 let device = subject.device(device, tid, &self.driver_proc);
                 let stack_lost =
                     stack.is_none() && record.flags & (EventRecord::STACK_SHED | EventRecord::NATIVE_SHED) != 0;

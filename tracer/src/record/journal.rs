@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 use memscope_ledger::{Event, Kind, Notice, Process, Totals};
 use memscope_symbols::python::Code;
 
-use super::raw_stack::RawStack;
+use super::{raw_stack::RawStack, survey::Batch};
 use crate::{host::clock::WallClock, target::Library, terminal};
 
 #[expect(clippy::large_enum_variant, reason = "nearly all are events")]
@@ -18,6 +18,7 @@ pub enum Item {
     Notice(Notice),
     Totals(Totals),
     Event(Event, Option<Arc<RawStack>>),
+    Labels(Batch),
     /// A thread of this process began a backward pass.
     Backward(u32, Arc<RawStack>),
 }
@@ -84,6 +85,17 @@ impl Journal {
         let is_its_start = matches!(&self.held[position].1, Item::Event(event, _)
             if event.address == failure.address && matches!(event.kind, Kind::Free | Kind::Unmap | Kind::Unreserve));
         is_its_start && self.held.remove(position).is_some()
+    }
+
+    pub fn held_count(&self) -> usize {
+        self.held.len()
+    }
+
+    /// The events of a process that [`Journal::release`] has put in order and not yet made ready.
+    pub fn held_events(&self, process_id: u32) -> Vec<&Event> {
+        let events =
+            self.held.iter().filter_map(|(_, item)| if let Item::Event(event, _) = item { Some(event) } else { None });
+        events.filter(|event| event.process_id == process_id).collect()
     }
 
     pub fn ready_count(&self) -> usize {

@@ -9,6 +9,7 @@ mod raw_stack;
 mod scribe;
 mod start;
 mod subject;
+mod survey;
 mod tracker;
 
 use std::{
@@ -31,6 +32,7 @@ use self::{
     journal::Journal,
     prober::{Policy, Prober},
     scribe::{Scribe, StatusStyle},
+    survey::Surveyor,
     tracker::Tracker,
 };
 use crate::{
@@ -78,7 +80,12 @@ pub fn run(options: RecordOptions) -> Result<ExitCode> {
     let output = options.output.clone().unwrap_or_else(default_output);
     let scribe = open_trace(&output, &options, analyzer, collector.tracker().journal.clock)?;
     let targets = collector.tracker().running_pids();
+    let attached = clock::now();
     targets.iter().try_for_each(|&pid| collector.tracker().follow(pid))?;
+    if !options.no_census {
+        let (limit, driver_proc) = (options.walk.walk_limit, options.system.driver_proc.clone());
+        collector.surveyor = Some(Surveyor::start(collector.tracker(), attached, limit, driver_proc));
+    }
     let user = caller::owner().filter(|_| held.is_some()).map(|owner| format!(", run as uid {},", owner.uid));
     let (targets, user) = (start::list(&targets), user.unwrap_or_default());
     terminal::line(format_args!("tracing {targets}{user} into {}; Ctrl-C stops it", output.display()));
@@ -96,6 +103,7 @@ pub fn run(options: RecordOptions) -> Result<ExitCode> {
     // Busy targets would otherwise starve the one thread that empties the kernel's buffer.
     let _ = rustix::process::setpriority_process(None, -10);
     collect(&mut collector, &scribe, &mut resident, &mut signals, command.as_mut(), options.duration);
+    finish_survey(&mut collector, &scribe, &mut signals, command.as_mut());
 
     let result = finish(collector, scribe, &pids, &options);
     let Some(mut command) = command else { return result };
@@ -140,6 +148,8 @@ fn open_trace(output: &Path, options: &RecordOptions, analyzer: Analyzer, clock:
     let system = rustix::system::uname();
     let layers: Vec<_> = options.layers.iter().map(|layer| layer.name()).collect();
     let CallStack { native, python } = options.call_stack;
+    let mode = if options.is_snapshot { "snapshot " } else { "" };
+    let (layers, follow, census) = (layers.join(","), !options.no_follow, !options.no_census);
     let recording = Recording {
         ts_ns: clock.at(clock::now()),
         end_ts_ns: None,
@@ -148,7 +158,7 @@ fn open_trace(output: &Path, options: &RecordOptions, analyzer: Analyzer, clock:
         kernel: system.release().to_string_lossy().into(),
         architecture: std::env::consts::ARCH.into(),
         tool_version: env!("CARGO_PKG_VERSION").into(),
-        options: format!("layers={} c={native} python={python} follow={}", layers.join(","), !options.no_follow).into(),
+        options: format!("{mode}layers={layers} c={native} python={python} follow={follow} census={census}").into(),
     };
     let writer = TraceWriter::create(output, caller::owner(), recording.clone())?;
     let has_terminal = io::stderr().is_terminal() && options.command.is_empty();
@@ -194,16 +204,34 @@ fn collect(
     }
 }
 
+/// Goes on recording until the census and the last walks are done. Another Ctrl-C leaves the walks.
+fn finish_survey(collector: &mut Collector, scribe: &Scribe, signals: &mut Signals, mut command: Option<&mut Running>) {
+    collector.surveyor.iter_mut().for_each(|surveyor| surveyor.wind_up(&mut collector.interpreter.tracker));
+    let mut is_in_haste = false;
+    while collector
+        .surveyor
+        .as_ref()
+        .is_some_and(|surveyor| surveyor.needs_events() || (surveyor.is_walking() && !is_in_haste))
+        && collector.round(scribe)
+    {
+        for signal in signals.pending() {
+            is_in_haste |= signal.asks_to_stop();
+            command.iter_mut().for_each(|command| command.forward(&signal));
+        }
+    }
+}
+
 fn finish(mut collector: Collector, scribe: Scribe, pids: &[u32], options: &RecordOptions) -> Result<ExitCode> {
     collector.stop()?;
     let events = collector.interpreter.events;
+    let has_census = collector.surveyor.as_ref().is_some_and(Surveyor::has_written_census);
     let mut tracker = collector.interpreter.tracker;
     for &pid in pids {
         if let Some((subject, _, journal)) = tracker.subject_at(pid, clock::now()).filter(|_| events == 0) {
             subject.announce(journal);
         }
     }
-    let problem = (!tracker.has_seen_runtime).then(|| match pids {
+    let mut problem = (!tracker.has_seen_runtime).then(|| match pids {
         [] => {
             "the command loaded no CANN library; if a process that it did not start does the work, give that one's pid"
                 .into()
@@ -213,7 +241,14 @@ fn finish(mut collector: Collector, scribe: Scribe, pids: &[u32], options: &Reco
     let when = (clock::now(), None);
     if let Some(problem) = &problem {
         tracker.journal.note(when, None, "no_runtime", problem);
-    } else if events == 0 {
+    } else if options.is_snapshot && !has_census {
+        let message = format!(
+            "no torch_npu pool was read in {}, and a snapshot sees nothing else; record with --pid to see what it \
+             allocates from now on",
+            start::list(pids)
+        );
+        tracker.journal.note(when, None, "no_events", problem.insert(message));
+    } else if events == 0 && !options.is_snapshot {
         let message = "nothing was allocated or freed in the layers traced: the job was idle, or its pool was warm and made \
                        no driver call; record for longer, with --layers driver,pool";
         tracker.journal.note(when, None, "no_events", message);

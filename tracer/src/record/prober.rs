@@ -12,7 +12,7 @@ use crate::{
     bpf::{Attachment, Control, Links, Point, Programs, Scope},
     cli::{CallStack, ProbeScope},
     host::{clock, process},
-    target::Library,
+    target::{Image, Library},
 };
 
 pub struct SiteInfo {
@@ -158,6 +158,18 @@ impl Prober {
     pub fn own_libraries(&self, pid: u32) -> Vec<Arc<Library>> {
         let attached = self.attached.get(&Scope::Process(pid)).into_iter().flatten();
         attached.map(|attached| attached.library.clone()).collect()
+    }
+
+    /// The layers that have probes in what a process has mapped.
+    pub fn probed_layers(&self, image: &Image) -> Vec<Layer> {
+        let is_mapped =
+            |library: &Library| image.libraries().any(|own| own.identity.shares_probes_with(&library.identity));
+        let attached =
+            self.attached.get(&self.scope(image.pid)).into_iter().flatten().map(|attached| &attached.library);
+        let probes: Vec<_> =
+            attached.filter(|library| is_mapped(library)).flat_map(|library| self.wanted(library)).collect();
+        let is_probed = |layer: &Layer| probes.iter().any(|probe| probe.role.layer() == Some(*layer));
+        self.policy.layers.iter().copied().filter(is_probed).collect()
     }
 
     /// Whether any library that allocates is probed, mapped or not.

@@ -21,6 +21,7 @@ use super::{
     journal::Item,
     namer::Namer,
     raw_stack::{Named, RawStack},
+    survey::Gate,
 };
 use crate::{
     host::clock::{self, WallClock},
@@ -59,9 +60,9 @@ impl Scribe {
     ) -> Self {
         let (sender, receiver) = mpsc::sync_channel(QUEUED_BATCHES);
         let thread = thread::spawn(move || {
-            let (backward_callers, joined) = Default::default();
+            let (backward_callers, joined, gate) = Default::default();
             let mut desk =
-                Desk { writer, analyzer, namer: Namer::new(python_limit), backward_callers, joined, next_seq: 0 };
+                Desk { writer, analyzer, namer: Namer::new(python_limit), backward_callers, joined, gate, next_seq: 0 };
             desk.analyzer.add_recording(recording.clone());
             let result = desk.work(&receiver, style);
             terminal::clear_status();
@@ -101,6 +102,7 @@ struct Desk {
     backward_callers: HashMap<u32, (u64, Arc<RawStack>)>,
     /// The id of a backward stack joined to its caller's, by theirs.
     joined: HashMap<(u64, u64), u64>,
+    gate: Gate,
     next_seq: u64,
 }
 
@@ -155,6 +157,9 @@ impl Desk {
                     self.backward_callers.insert(process_id, (stack_id, stack));
                 }
             }
+            Item::Labels(batch) => {
+                self.gate.admit(batch, self.analyzer.ledger()).into_iter().for_each(|row| self.take_event(row, None))
+            }
             Item::Event(event, stack) => self.take_event(event, stack),
         }
     }
@@ -165,6 +170,7 @@ impl Desk {
         self.next_seq += 1;
         if event.kind == Kind::Exit {
             self.backward_callers.remove(&event.process_id);
+            self.gate.forget(event.process_id);
         }
         self.analyzer.apply(&mut event);
         self.writer.events.push(event);

@@ -62,6 +62,7 @@ pub fn attach(tracker: &mut Tracker, pids: &[u32], options: &RecordOptions) -> R
     }
     if !tracker.has_seen_runtime {
         let problem = no_runtime(pids, options.no_follow);
+        ensure!(!options.is_snapshot, "{problem}");
         if !may_load_more && !tracker.prober.is_expecting() {
             bail!("{problem}, or add --wait if it will load one");
         }

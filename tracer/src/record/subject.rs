@@ -25,6 +25,8 @@ pub struct Subject {
     pub followed: Followed,
     /// `exec` has not finished setting up the arguments and stack when it is reported.
     pub has_details: bool,
+    /// It has had a block of a pool, and so may have tensors.
+    pub has_pool_blocks: bool,
     is_announced: bool,
     devices: Option<DeviceMap>,
     /// By thread.
@@ -42,6 +44,7 @@ impl Subject {
             python,
             followed,
             has_details: false,
+            has_pool_blocks: false,
             is_announced: false,
             devices,
             current_device,

@@ -103,9 +103,20 @@ impl Tracker {
     }
 
     pub fn warn_once(&mut self, pid: u32, code: &str, message: String) {
-        if self.warnings.len() < 1000 && self.warnings.insert(message.clone()) {
+        if self.is_news(&message) {
             self.journal.warn(Some(pid), code, &message);
         }
+    }
+
+    /// For what can wait until the report.
+    pub fn note_once(&mut self, pid: u32, code: &str, message: String) {
+        if self.is_news(&message) {
+            self.journal.note((clock::now(), None), Some(pid), code, &message);
+        }
+    }
+
+    fn is_news(&mut self, message: &str) -> bool {
+        self.warnings.len() < 1000 && self.warnings.insert(message.to_owned())
     }
 
     fn begin(&mut self, row: Process, image: Image, start: u64, followed: Followed) -> &mut Subject {

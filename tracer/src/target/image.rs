@@ -65,6 +65,13 @@ impl Image {
         self.regions.values().map(|region| &region.library)
     }
 
+    /// The first library for which `find` gives an address, and where that is in this process.
+    pub fn locate(&self, find: impl Fn(&Library) -> Option<u64>) -> Option<(&Library, u64)> {
+        self.regions
+            .values()
+            .find_map(|Region { library, bias, .. }| Some((&**library, find(library)?.wrapping_add(*bias))))
+    }
+
     pub fn python(&self) -> Option<&'static Version> {
         self.libraries().find_map(|library| library.interpreter.as_ref()?.version.clone().ok())
     }
