@@ -14,7 +14,7 @@ use memscope_allocators::{
 libfuzzer_sys::fuzz_target!(|records: Vec<&[u8]>| {
     let mut decoder = decode::Decoder::default();
     for bytes in records {
-        if let Some(decode::Decoded::Event(record, pieces)) = decoder.decode(bytes) {
+        if let Some(decode::Decoded::Event(record, pieces)) = decoder.decode(bytes.len() as u32 & 1, bytes) {
             assert!(pieces.python.len() <= 1024);
             let pool = [PoolSite::Alloc(Pool::Caching), PoolSite::Free(Pool::Workspace), PoolSite::OutOfMemory];
             for role in APIS.iter().map(Role::Api).chain(pool.map(Role::TorchNpu)) {

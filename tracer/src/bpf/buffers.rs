@@ -69,7 +69,7 @@ impl CpuBuffer {
     }
 
     /// Says whether there was anything.
-    fn drain(&mut self, take: &mut impl FnMut(&[u8]) -> ControlFlow<()>) -> bool {
+    fn drain(&mut self, take: &mut impl FnMut(u32, &[u8]) -> ControlFlow<()>) -> bool {
         let before = self.received;
         while let Some(record) = self.buffer.next_record() {
             // The kernel side counts its own losses, event by event.
@@ -77,7 +77,7 @@ impl CpuBuffer {
             // Four bytes of length come before the record, and four of padding after.
             let Some(bytes) = sample.get(4..sample.len().saturating_sub(4)) else { continue };
             self.received += bytes.len() as u64;
-            if take(bytes).is_break() {
+            if take(self.cpu, bytes).is_break() {
                 break;
             }
         }
@@ -117,10 +117,10 @@ impl Buffers {
         self.total_bytes
     }
 
-    /// Gives `take` the records of each buffer in turn, until the buffer is empty or `take` has had enough of it.
-    pub fn drain(&mut self, mut take: impl FnMut(&[u8]) -> ControlFlow<()>) {
+    /// Gives `take` the number and the records of each buffer in turn, until it is empty or `take` has had enough.
+    pub fn drain(&mut self, mut take: impl FnMut(u32, &[u8]) -> ControlFlow<()>) {
         match &mut self.transport {
-            Transport::Ring(ring) => while ring.next().is_some_and(|record| take(&record).is_continue()) {},
+            Transport::Ring(ring) => while ring.next().is_some_and(|record| take(0, &record).is_continue()) {},
             Transport::PerCpu { buffers, received, .. } => {
                 for buffer in buffers {
                     if buffer.drain(&mut take) {

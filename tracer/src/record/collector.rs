@@ -81,8 +81,8 @@ impl Collector {
         let Self { buffers, decoder, interpreter, was_busy, .. } = self;
         let until = interpreter.read_news();
         *was_busy = false;
-        buffers.drain(|bytes| {
-            match decoder.decode(bytes) {
+        buffers.drain(|buffer, bytes| {
+            match decoder.decode(buffer, bytes) {
                 Some(Decoded::Event(record, pieces)) => {
                     *was_busy = true;
                     interpreter.take_event(&record, pieces);

@@ -37,8 +37,9 @@ pub enum Decoded<'a> {
 
 #[derive(Default)]
 pub struct Decoder {
-    /// By thread, for those that are in the middle of an event.
-    waiting: HashMap<u32, Pieces>,
+    /// By buffer and thread, for those that are in the middle of an event. A thread that has moved to another CPU
+    /// may have half of one event in its new buffer, while older ones are still unread in the old.
+    waiting: HashMap<(u32, u32), Pieces>,
     /// The last event's, whose memory is used again.
     latest: Pieces,
 }
@@ -50,21 +51,21 @@ fn take<T: bytemuck::Pod>(bytes: &[u8]) -> Option<(T, &[u8])> {
 }
 
 impl Decoder {
-    fn pieces(&mut self, header: &Header) -> &mut Pieces {
+    fn pieces(&mut self, buffer: u32, header: &Header) -> &mut Pieces {
         if self.waiting.len() > MAX_THREADS as usize {
             self.waiting.clear();
         }
-        let pieces = self.waiting.entry(header.host_tid).or_insert_with(|| std::mem::take(&mut self.latest));
+        let pieces = self.waiting.entry((buffer, header.host_tid)).or_insert_with(|| std::mem::take(&mut self.latest));
         pieces.belong_to(header.time);
         pieces
     }
 
     /// `None` for a piece of a stack, which is kept for its event, and for a record that makes no sense.
-    pub fn decode<'a>(&'a mut self, bytes: &'a [u8]) -> Option<Decoded<'a>> {
+    pub fn decode<'a>(&'a mut self, buffer: u32, bytes: &'a [u8]) -> Option<Decoded<'a>> {
         let (header, body) = take::<Header>(bytes)?;
         match header.kind {
             Header::EVENT => {
-                if let Some(pieces) = self.waiting.remove(&header.host_tid) {
+                if let Some(pieces) = self.waiting.remove(&(buffer, header.host_tid)) {
                     self.latest = pieces;
                 }
                 self.latest.belong_to(header.time);
@@ -73,12 +74,12 @@ impl Decoder {
             Header::CODE => take(bytes).map(|(description, lines)| Decoded::Code(description, lines)),
             Header::STACK_PAGE => {
                 let ([address, length], page) = take::<[u64; 2]>(body)?;
-                self.pieces(&header).native.add(address, page.get(..length as usize)?);
+                self.pieces(buffer, &header).native.add(address, page.get(..length as usize)?);
                 None
             }
             Header::PYTHON_FRAMES => {
                 let (run, _) = take::<PythonFrames>(bytes)?;
-                let pieces = self.pieces(&header);
+                let pieces = self.pieces(buffer, &header);
                 pieces.minor = run.minor;
                 pieces.python.extend(run.frames.get(..run.count as usize)?);
                 pieces.python.truncate(MAX_PYTHON_FRAMES);
@@ -106,22 +107,22 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
-        /// Each step is a thread sending a piece (0), its event (1), or losing its event (2).
+        /// Each step is one of two threads, in one of two buffers, sending a piece (0) or its event (1), or losing it (2).
         #[test]
-        fn each_event_gets_its_own_pieces_however_threads_interleave(steps in vec((0..4u32, 0..3u8), 0..200)) {
+        fn each_event_gets_its_own_pieces_however_buffers_and_threads_interleave(steps in vec((0..4u32, 0..3u8), 0..200)) {
             let mut decoder = Decoder::default();
-            let mut threads = [0, 1, 2, 3].map(|tid| (tid, Vec::new()));
-            for (index, (tid, step)) in steps.into_iter().enumerate() {
-                let (time, sent) = &mut threads[tid as usize];
+            let mut threads = [0, 1, 2, 3].map(|source| (source, Vec::new()));
+            for (index, (source, step)) in steps.into_iter().enumerate() {
+                let (time, sent) = &mut threads[source as usize];
                 if step == 0 {
-                    prop_assert!(decoder.decode(bytes_of(&frames(tid, *time, index as u64))).is_none());
+                    prop_assert!(decoder.decode(source / 2, bytes_of(&frames(source % 2, *time, index as u64))).is_none());
                     sent.push(index as u64);
                     continue;
                 }
                 if step == 1 {
-                    let header = Header { kind: Header::EVENT, host_tid: tid, time: *time };
+                    let header = Header { kind: Header::EVENT, host_tid: source % 2, time: *time };
                     let event = EventRecord { header, ..EventRecord::zeroed() };
-                    let Some(Decoded::Event(_, pieces)) = decoder.decode(bytes_of(&event)) else { panic!("no event") };
+                    let Some(Decoded::Event(_, pieces)) = decoder.decode(source / 2, bytes_of(&event)) else { panic!("no event") };
                     prop_assert_eq!(&pieces.python.iter().map(|frame| frame.code).collect::<Vec<_>>(), &*sent);
                 }
                 *time += 4;
@@ -132,7 +133,7 @@ mod tests {
         #[test]
         fn an_event_is_decoded_only_if_it_is_whole(kind in 0..6u32, body in vec(any::<u8>(), 0..600)) {
             let bytes = [&kind.to_ne_bytes()[..], &body].concat();
-            let is_event = matches!(Decoder::default().decode(&bytes), Some(Decoded::Event(..)));
+            let is_event = matches!(Decoder::default().decode(0, &bytes), Some(Decoded::Event(..)));
             prop_assert_eq!(is_event, kind == Header::EVENT && bytes.len() >= size_of::<EventRecord>());
         }
     }
