@@ -2,10 +2,10 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
-use memscope_ledger::{Event, Frame, Ledger, Notice, Process, Recording, Totals};
+use memscope_ledger::{Event, Frame, Ledger, Named as _, Notice, Process, Recording, Totals};
 
 use crate::{
-    Analysis, Options, Printable, Progress, Report,
+    Analysis, Options, Printable, Progress, ReadError, Report,
     findings::*,
     replay::{Context, Replay},
     stacks::Stacks,
@@ -70,6 +70,7 @@ impl Analyzer {
     /// Takes a row of `processes`.
     pub fn add_process(&mut self, process: Process) {
         if self.is_wanted(process.pid, process.ts_ns) {
+            self.replays.entry(process.process_id).or_default().is_attached_late = process.attached_late;
             self.summarizer.add_process(process);
         }
     }
@@ -120,6 +121,24 @@ impl Analyzer {
             self.summarizer.restart();
             let context = Context { stacks: &self.stacks, options: &self.options, started: self.summarizer.span().0 };
             self.replays.values_mut().for_each(|replay| replay.restart(from, context));
+        }
+    }
+
+    /// A filter that matches nothing must not pass for a clean result.
+    pub(crate) fn check_filter(&self) -> Result<(), ReadError> {
+        let (filter, (started, latest)) = (&self.options.filter, self.summarizer.span());
+        if let Some(from) = filter.from.filter(|&from| self.time_of(from) > latest) {
+            return Err(ReadError::NoSuchTime(from.as_secs_f64(), crate::seconds(started, latest)));
+        }
+        let mut places = self.replays.values().flat_map(|replay| replay.devices.keys());
+        if filter.to.is_some() {
+            Ok(())
+        } else if self.replays.is_empty() && !filter.pids.is_empty() {
+            Err(ReadError::NoSuchProcess)
+        } else if filter.devices.is_empty() || places.any(|(space, device)| filter.has_device(space.name(), *device)) {
+            Ok(())
+        } else {
+            Err(ReadError::NoSuchDevice)
         }
     }
 
@@ -192,8 +211,6 @@ fn find(replays: &BTreeMap<u32, Replay>, end: i64, context: Context<'_>) -> Repo
             })
         };
     }
-    let cycles =
-        |replay: &Replay| [replay.cycles.clone(), replay.current_cycle(context).into_iter().collect()].concat();
     let decomposition = gather!(Decompose, |replay| Decomposition::all_of(replay, context), |one| one.whose.pid);
     let owners = decomposition.as_ref().map(|all| {
         let mut owners = Owners(USUAL_OWNERS.iter().map(|&owner| (owner.into(), 0)).collect());
@@ -208,7 +225,8 @@ fn find(replays: &BTreeMap<u32, Replay>, end: i64, context: Context<'_>) -> Repo
             .map(|replay| StepCount::of(replay, context))
             .collect(),
         leaks: gather!(Leaks, |replay| Leak::all_of(replay, end, context), |leak| Reverse(leak.growth_bytes)),
-        sleep_cycles: gather!(Leaks, cycles, |cycle| (cycle.slept_s * 1e9) as i64),
+        sleep_cycles: gather!(Leaks, |replay| SleepCycle::all_of(replay, context), |cycle| (cycle.slept_s * 1e9)
+            as i64),
         ooms: gather!(Oom, |replay| replay.failures.confirmed.clone(), |oom| (oom.when.time_s * 1e9) as i64),
         peaks: gather!(Peak, |replay| Peak::all_of(replay, context), |peak| Reverse(peak.bytes)),
         fragmentation: gather!(Fragmentation, |replay| Fragmentation::all_of(replay, context), |one| one.whose.pid),
@@ -241,17 +259,13 @@ fn caveats(report: &Report, replays: &BTreeMap<u32, Replay>, options: &Options) 
         ),
         (
             any(|replay| replay.has_torn_down),
-            "a process that freed its memory only to exit is judged as it stood at its last allocation.",
+            "a process that freed its memory only to exit is judged as it stood before that.",
         ),
         (
             lacks_capacity,
             "the device's size is not in the trace; --device-memory SIZE gives headroom and the time until it is full.",
         ),
         (any(|replay| replay.failures.left_out > 0), "only the first 10,000 failures of a process are listed."),
-        (
-            replays.is_empty() && !options.filter.pids.is_empty(),
-            "the trace has no events of the pids that were asked for.",
-        ),
     ]
     .into_iter()
     .filter(|(applies, _)| *applies)

@@ -10,11 +10,10 @@ use std::{
 };
 
 use memscope_ledger::{Layer, Named as _, Space, Text};
-use memscope_store::StoreError;
 use serde::Serialize;
 
 use crate::{
-    Analyzer, Bytes, Location, OnProgress, Options, Owners, Printable, adjust,
+    Analyzer, Bytes, Location, OnProgress, Options, Owners, Printable, ReadError, adjust,
     read::feed,
     replay::{Context, Live, Replay, cells::Role},
     sum,
@@ -29,22 +28,6 @@ pub enum Moment {
     Step(u64),
     /// Since the recording began.
     Time(Duration),
-}
-
-/// Why there is no difference to show.
-#[derive(Debug, thiserror::Error)]
-pub enum DiffError {
-    /// A trace cannot be read.
-    #[error(transparent)]
-    Store(#[from] StoreError),
-    /// No process has that step.
-    #[error(
-        "the trace has no step {0}, only {1}; give steps from 1, name them with --step-function, or give times such as 10s"
-    )]
-    NoSuchStep(u64, u64),
-    /// The recording had ended by then.
-    #[error("the trace ends at {1:.1} s, before {0:.1} s; give a time since the start of the recording")]
-    NoSuchTime(f64, f64),
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -109,7 +92,7 @@ fn change(before: u64, after: u64) -> i64 {
 
 /// A holder's count of tensors differs from one side to the other.
 fn holder_of(replay: &Replay, id: u64) -> Option<Text> {
-    let holder = replay.tensors.get(&id)?.iter().find_map(|tensor| tensor.holder.as_deref())?;
+    let holder = &**replay.holder_of(id)?;
     Some(holder.rsplit_once(" (").map_or(holder, |(path, _)| path).into())
 }
 
@@ -191,7 +174,7 @@ impl State {
 }
 
 /// Compares what is live at the ends of two traces.
-pub fn diff_traces(paths: [&Path; 2], options: &Options, on_progress: OnProgress<'_>) -> Result<Diff, DiffError> {
+pub fn diff_traces(paths: [&Path; 2], options: &Options, on_progress: OnProgress<'_>) -> Result<Diff, ReadError> {
     let [before, after] = paths.map(|path| {
         let mut analyzer = Analyzer::new(options.clone());
         feed(path, &mut analyzer, on_progress).map(|()| State::of(analyzer).0)
@@ -205,7 +188,7 @@ pub fn diff_moments(
     moments: [Moment; 2],
     options: &Options,
     on_progress: OnProgress<'_>,
-) -> Result<Diff, DiffError> {
+) -> Result<Diff, ReadError> {
     // Which sign of steps is the best is known only at the end.
     let mut whole = Analyzer::new(options.clone());
     if moments.iter().any(|moment| matches!(moment, Moment::Step(_))) {
@@ -220,7 +203,7 @@ pub fn diff_moments(
                 let steps = replays.iter().filter_map(|(id, replay)| Some((*id, replay.steps.best()?)));
                 let most = steps.clone().map(|(_, steps)| steps.boundaries.count).max().unwrap_or(0);
                 if !(1..=most).contains(&step) {
-                    return Err(DiffError::NoSuchStep(step, most));
+                    return Err(ReadError::NoSuchStep(step, most));
                 }
                 // A process that has no such step is taken as it ends, and so is the same on both sides.
                 steps.for_each(|(id, steps)| analyzer.replays.entry(id).or_default().stop_at = steps.clock_of(step));
@@ -230,7 +213,7 @@ pub fn diff_moments(
         match (State::of(analyzer), moment) {
             // Durations are shown to a tenth of a second.
             ((_, end), Moment::Time(time)) if time.as_secs_f64() > end + 0.1 => {
-                Err(DiffError::NoSuchTime(time.as_secs_f64(), end))
+                Err(ReadError::NoSuchTime(time.as_secs_f64(), end))
             }
             ((state, _), _) => Ok(state),
         }

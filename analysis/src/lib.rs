@@ -14,12 +14,12 @@ mod stacks;
 mod summary;
 
 pub use analyzer::Analyzer;
-pub use diff::{Diff, DiffError, LineChange, Moment, diff_moments, diff_traces};
+pub use diff::{Diff, LineChange, Moment, diff_moments, diff_traces};
 pub use findings::*;
 pub use format::{Bytes, Printable};
 pub use location::Location;
 pub use options::{Analysis, Filter, Options};
-pub use read::{OnProgress, analyze};
+pub use read::{OnProgress, ReadError, analyze};
 pub use report::Report;
 pub use rules::{Phase, Rules, RulesError};
 pub use summary::*;

@@ -52,7 +52,7 @@ fn native_caller(stack: &[Frame]) -> Option<&Frame> {
     stack.iter().find(is_caller).or(stack.last())
 }
 
-fn is_library_file(file: &str) -> bool {
+pub(crate) fn is_library_file(file: &str) -> bool {
     // A pip-installed package is user code unless it is a framework: its leaks are fixed in it.
     if let Some((_, package)) = file.rsplit_once("/site-packages/").or_else(|| file.rsplit_once("/dist-packages/")) {
         return package.split('/').next().is_some_and(|name| FRAMEWORKS.contains(&name));

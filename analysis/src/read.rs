@@ -13,14 +13,36 @@ const MAX_FRAMES: usize = 1 << 16;
 /// Told now and then how many events have been read, and how many there are if the trace says.
 pub type OnProgress<'a> = &'a mut dyn FnMut(u64, Option<u64>);
 
+/// Why there is nothing to report.
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    /// A trace cannot be read.
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    /// The filter names none of its processes.
+    #[error("the trace has none of those processes; `report` without --pid lists its own")]
+    NoSuchProcess,
+    /// Or none of its devices.
+    #[error("nothing was allocated on those devices; `report` without --device lists the trace's own")]
+    NoSuchDevice,
+    /// No process has that step.
+    #[error(
+        "the trace has no step {0}, only {1}; give steps from 1, name them with --step-function, or give times such as 10s"
+    )]
+    NoSuchStep(u64, u64),
+    /// The recording had ended by then.
+    #[error("the trace ends at {1:.1} s, before {0:.1} s; give a time since the start of the recording")]
+    NoSuchTime(f64, f64),
+}
+
 /// Reports on the trace at `path`.
-pub fn analyze(path: &Path, options: Options, on_progress: OnProgress<'_>) -> Result<Report, StoreError> {
+pub fn analyze(path: &Path, options: Options, on_progress: OnProgress<'_>) -> Result<Report, ReadError> {
     let mut analyzer = Analyzer::new(options);
     feed(path, &mut analyzer, on_progress)?;
     Ok(analyzer.finish())
 }
 
-pub(crate) fn feed(path: &Path, analyzer: &mut Analyzer, on_progress: OnProgress<'_>) -> Result<(), StoreError> {
+pub(crate) fn feed(path: &Path, analyzer: &mut Analyzer, on_progress: OnProgress<'_>) -> Result<(), ReadError> {
     let trace = TraceReader::open(path)?;
     let mut total = None;
     trace.for_each(|recording: Recording| {
@@ -54,5 +76,6 @@ pub(crate) fn feed(path: &Path, analyzer: &mut Analyzer, on_progress: OnProgress
             on_progress(done, total);
         }
         decoding.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+    })?;
+    analyzer.check_filter()
 }

@@ -110,6 +110,9 @@ struct Rule {
     file: Option<Patterns>,
     api: Option<Patterns>,
     module: Option<Patterns>,
+    through: Option<Patterns>,
+    #[serde(default)]
+    start_up: bool,
     owner: Option<Label>,
     kept: Option<Label>,
     phase: Option<Phase>,
@@ -126,8 +129,10 @@ impl Rule {
             Some("a rule needs one of `function`, `file`, `api` and `module`")
         } else if self.owner.is_none() && (self.phase.is_none() || self.kept.is_some()) {
             Some("a rule needs an `owner`, unless it only gives a `phase`")
-        } else if self.phase.is_some() && needs_block {
+        } else if self.phase.is_some() && (needs_block || self.start_up) {
             Some("a `phase` goes by `function` and `file` alone")
+        } else if self.through.is_some() && !self.needs_frame() {
+            Some("`through` needs a `function` or a `file`")
         } else {
             None
         }
@@ -178,16 +183,29 @@ impl Rules {
         self.rules.iter().enumerate().filter(|(_, rule)| matches(rule)).map(|(number, _)| number).collect()
     }
 
+    /// Whether a rule still holds when its frame has called the user's `function`.
+    pub(crate) fn holds_through(&self, number: usize, function: Option<&str>) -> bool {
+        allows(&self.rules[number].through, function)
+    }
+
     /// `satisfied` is what a stack's frames satisfy, in order.
     pub(crate) fn phase(&self, satisfied: &[usize]) -> Option<Phase> {
         satisfied.iter().find_map(|&number| self.rules[number].phase)
     }
 
     /// A block's owner, and its owner if such blocks outlive the phase that makes them.
-    pub(crate) fn owners(&self, satisfied: &[usize], api: Option<&str>, module: Option<&str>) -> Option<[Text; 2]> {
+    pub(crate) fn owners(
+        &self,
+        satisfied: &[usize],
+        [api, module]: [Option<&str>; 2],
+        is_start_up: bool,
+    ) -> Option<[Text; 2]> {
         self.rules.iter().enumerate().find_map(|(number, rule)| {
             let has_frame = !rule.needs_frame() || satisfied.contains(&number);
-            let owner = rule.owner.as_ref().filter(|_| has_frame && allows(&rule.api, api))?;
+            let owner = rule
+                .owner
+                .as_ref()
+                .filter(|_| has_frame && allows(&rule.api, api) && (is_start_up || !rule.start_up))?;
             allows(&rule.module, module).then(|| [owner.0.clone(), rule.kept.as_ref().unwrap_or(owner).0.clone()])
         })
     }

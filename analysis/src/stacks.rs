@@ -5,7 +5,7 @@ use std::ops::Index;
 use foldhash::HashMap;
 use memscope_ledger::{Frame, Language, Text};
 
-use crate::{Location, Options, Phase};
+use crate::{Location, Options, Phase, location::is_library_file};
 
 /// How many frames a finding shows.
 const SHOWN_FRAMES: usize = 32;
@@ -17,7 +17,7 @@ pub(crate) struct Stack {
     pub location: u32,
     pub line: u32,
     pub is_cut: bool,
-    pub has_python: bool,
+    pub python_frames: usize,
     /// Whether a pool's library made the call; unknown without native frames.
     pub is_through_pool: Option<bool>,
     pub rules: Vec<usize>,
@@ -33,8 +33,8 @@ pub(crate) struct Stacks {
     by_id: HashMap<u64, u32>,
     pub locations: Vec<Location>,
     by_location: HashMap<Location, u32>,
-    /// By function and file.
-    satisfied_rules: HashMap<[Option<Text>; 2], Vec<usize>>,
+    /// By function and file: the rules that it satisfies, and whether it is a library's.
+    functions: HashMap<[Option<Text>; 2], (Vec<usize>, bool)>,
 }
 
 impl Index<u32> for Stacks {
@@ -47,9 +47,8 @@ impl Index<u32> for Stacks {
 
 impl Stacks {
     pub fn new() -> Self {
-        let (by_id, by_location, satisfied_rules) = Default::default();
-        let mut stacks =
-            Self { all: vec![Stack::default()], by_id, locations: Vec::new(), by_location, satisfied_rules };
+        let (by_id, by_location, functions) = Default::default();
+        let mut stacks = Self { all: vec![Stack::default()], by_id, locations: Vec::new(), by_location, functions };
         stacks.intern(Location::default());
         stacks
     }
@@ -77,19 +76,25 @@ impl Stacks {
     pub fn add(&mut self, frames: &[Frame], options: &Options) {
         let Some(first) = frames.first() else { return };
         let mut rules = Vec::new();
+        // The nearest of the user's frames inside the one at hand.
+        let mut called: Option<&Frame> = None;
         for frame in frames {
-            let satisfied = self.satisfied_rules.entry([frame.function.clone(), frame.file.clone()]);
-            rules.extend_from_slice(
-                satisfied
-                    .or_insert_with(|| options.rules.satisfied_by(frame.function.as_deref(), frame.file.as_deref())),
-            );
+            let (function, file) = (frame.function.as_deref(), frame.file.as_deref());
+            let (satisfied, is_library) = self
+                .functions
+                .entry([frame.function.clone(), frame.file.clone()])
+                .or_insert_with(|| (options.rules.satisfied_by(function, file), file.is_some_and(is_library_file)));
+            let holds =
+                |rule: &&usize| called.is_none_or(|user| options.rules.holds_through(**rule, user.function.as_deref()));
+            rules.extend(satisfied.iter().filter(holds));
+            called = if frame.lang == Language::Python && !*is_library { Some(frame) } else { called };
         }
         rules.sort_unstable();
         rules.dedup();
         rules.shrink_to_fit();
 
-        let has_python = frames.iter().any(|frame| frame.lang == Language::Python);
-        let shown = frames.iter().filter(|frame| !has_python || frame.lang == Language::Python);
+        let python_frames = frames.iter().filter(|frame| frame.lang == Language::Python).count();
+        let shown = frames.iter().filter(|frame| python_frames == 0 || frame.lang == Language::Python);
         let line_in = |names: &[String]| {
             let is_named = |frame: &&Frame| names.iter().any(|name| frame.function.as_deref() == Some(name));
             shown.clone().find(is_named).map(|frame| frame.line.unwrap_or(0))
@@ -105,7 +110,7 @@ impl Stacks {
             line: self.intern(Location { node: None, ..location.clone() }),
             location: self.intern(location),
             is_cut: first.cut.is_some(),
-            has_python,
+            python_frames,
             is_through_pool: (first.lang == Language::Native).then(|| native.any(is_in_pool)),
             phase: options.rules.phase(&rules),
             rules,

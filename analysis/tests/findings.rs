@@ -70,6 +70,18 @@ fn found(steps: u64, each: impl Fn(&mut Job, u64)) -> usize {
     (0..200).filter(|&seed| Job::new(seed).run(steps, seed % 2 == 0, &each).has_leaks()).count()
 }
 
+fn keep_if(job: &mut Job, is_due: bool) {
+    if is_due {
+        job.keep(512);
+    }
+}
+
+fn keep_by_chance(job: &mut Job, (below, of): (u64, u64)) {
+    if job.below(of) < below {
+        keep_any(job);
+    }
+}
+
 fn keep_any(job: &mut Job) {
     let size = 512 * (1 + job.below(1000));
     job.keep(size);
@@ -79,10 +91,10 @@ fn keep_any(job: &mut Job) {
 fn steady_and_occasional_leaks_are_found() {
     assert_eq!(found(12, |job, _| job.keep(512)), 200);
     assert_eq!(found(100, |job, _| keep_any(job)), 200);
-    assert_eq!(found(45, |job, step| (step % 10 == 9).then(|| job.keep(512)).unwrap_or_default()), 200);
-    assert_eq!(found(200, |job, step| (step > 140).then(|| job.keep(512)).unwrap_or_default()), 200);
+    assert_eq!(found(45, |job, step| keep_if(job, step % 10 == 9)), 200);
+    assert_eq!(found(200, |job, step| keep_if(job, step > 140)), 200);
     assert_eq!(found(200, |job, step| job.keep(if step < 10 { 1 << 30 } else { 512 })), 200);
-    let by_chance = found(400, |job, _| (job.below(10) == 0).then(|| keep_any(job)).unwrap_or_default());
+    let by_chance = found(400, |job, _| keep_by_chance(job, (1, 10)));
     assert!(by_chance >= 196, "{by_chance}");
 }
 
@@ -107,8 +119,7 @@ fn memory_that_comes_and_goes_is_no_leak() {
 #[test]
 fn a_cache_that_has_nearly_filled_is_seldom_taken_for_one() {
     for (keys, steps) in [(8, 60), (32, 300), (100, 900)] {
-        let cache =
-            |job: &mut Job, _| (job.below(keys) >= job.kept.len() as u64).then(|| keep_any(job)).unwrap_or_default();
+        let cache = |job: &mut Job, _| keep_by_chance(job, (keys - job.kept.len() as u64, keys));
         let mistakes = found(steps, cache);
         assert!(mistakes <= 4, "{keys}: {mistakes}");
     }

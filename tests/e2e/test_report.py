@@ -31,7 +31,7 @@ class Scenarios:
         self.source, self.options = f"{module}.py", options
         try:
             # Labels must come from stacks and lifetimes alone.
-            self.tracer = Tracer(directory / "trace", *options, "--", *command, env=env)
+            self.tracer = Tracer(directory / "trace", "--no-census", *options, "--", *command, env=env)
             self.trace = self.tracer.finish()
         finally:
             Process.end_all()
@@ -88,7 +88,7 @@ def serving(tmp_path_factory, torch_cann):
 
 def test_each_planted_leak_is_ranked_first(leaks):
     planted = {name: said for name, said in leaks.said.items() if name.startswith("leak_")}
-    assert len(planted) == 12
+    assert len(planted) == 16
     for name, said in planted.items():
         first, *others = leaks.of(name, "leaks")
         assert place(first) == (place(said) if "file" in said else leaks.place(name)), name
@@ -96,8 +96,7 @@ def test_each_planted_leak_is_ranked_first(leaks):
         assert first["blocks"] == said.get("blocks", first["blocks"]), name
         assert first["bytes_per_step"] == said.get("per_step", first["bytes_per_step"]), name
         assert place(first) in map(place, first["stack"]), name
-        # A graph also keeps its input.
-        assert len(others) == (name == "leak_kept_graph"), name
+        assert len(others) == said.get("others", 0), name
     kinds = [
         [leaks.of(name, "leaks")[0][key] for key in ("layer", "space")] for name in ("leak_direct_call", "leak_pinned")
     ]
@@ -106,9 +105,9 @@ def test_each_planted_leak_is_ranked_first(leaks):
 
 def test_healthy_jobs_have_no_finding(leaks):
     healthy = [name for name in leaks.said if name.startswith("healthy_")]
-    assert len(healthy) == 12
+    assert len(healthy) == 13
     assert {name: leaks.of(name, "leaks") for name in healthy} == dict.fromkeys(healthy, [])
-    assert leaks.report["ooms"] == []
+    assert leaks.report["ooms"] == leaks.of("leak_until_the_device_is_full", "ooms") != []
     verdict = leaks.trace.report(*leaks.alone("healthy_pool_caching"))["verdict"]
     assert verdict[0].startswith("No leak") and verdict[-1].startswith("Cached, not leaked")
 
@@ -131,8 +130,11 @@ def test_the_gate_and_the_filters(leaks, pressure):
     assert status(leaks, "leak_pinned", "--fail-on", "oom") == status(leaks, "leak_pinned") == 0
     assert status(leaks, "healthy_adam", "--fail-on", "leaks,oom") == 0
     assert status(pressure, "exhaustion", "--fail-on", "oom") == 3
+    assert status(leaks, "leak_pinned", "--device", "7") == status(leaks, "leak_pinned", "--from", "1h") == 1
+    assert run(BINARY, "report", leaks.trace.path, "--pid", "1").returncode == 1
+    assert status(leaks, "leak_pinned", "--from", "5", "--to", "1") == 2
     when = pressure.only("exhaustion", "ooms")["time_s"]
-    assert status(pressure, "exhaustion", "--fail-on", "oom", "--to", when - 0.5) == 0
+    assert status(pressure, "exhaustion", "--fail-on", "oom", "--to", when - 1) == 0
     assert status(pressure, "exhaustion", "--fail-on", "oom", "--from", when + 1e-6) == 0
     assert status(pressure, "exhaustion", "--fail-on", "oom", "--from", when - 1e-6, "--to", when + 1e-6) == 3
     keys = leaks.trace.report("--analysis", "oom,decompose").keys()
@@ -167,7 +169,7 @@ def test_diff_between_steps_and_times(leaks):
 
 
 def test_labels_agree_with_the_tensors_own_addresses(owners):
-    assert len(owners.said) == 20
+    assert len(owners.said) == 21
     for name, said in owners.said.items():
         blocks = [block for block in owners.of(name, "live_blocks") if block["layer"] == "pool"]
         for owner in ("weight", "gradient", "optimizer_state"):
@@ -231,6 +233,7 @@ def test_only_failures_that_reach_the_application_count(pressure):
     assert pressure.of("retried", "ooms") == pressure.of("retried-expandable", "ooms") == []
     direct = [(oom["cause"], oom["requested"], place(oom)) for oom in pressure.of("pool_cache", "ooms")]
     assert direct == [("pool_cache", 600 * MIB, pressure.place("the direct request"))] * 2
+    assert pressure.only("pinned_cache", "ooms")["cause"] == "fragmentation"
 
 
 def test_the_driver_layer_alone_tells_an_error_from_a_retry(torch_cann, out):
@@ -253,7 +256,9 @@ def test_empty_cache_returns_what_was_predicted(name, pressure):
 
 
 def test_the_block_that_pins_a_segment_is_named(pressure):
-    first = pressure.report["pinned_segments"][0]
+    wasted = [segment["size"] - segment["live_bytes"] for segment in pressure.report["pinned_segments"]]
+    assert wasted == sorted(wasted, reverse=True)
+    first = pressure.only("pin", "pinned_segments")
     assert (first["address"], first["size"], first["live_bytes"]) == (
         pressure.said["pin"]["address"],
         400 * MIB,
@@ -289,7 +294,8 @@ def test_what_survives_a_sleep_is_cached_or_leaked(serving):
         assert [cycle["verdict"] for cycle in cycles] == verdicts
         assert [cycle["survived_bytes"] for cycle in cycles] == serving.said[name]["used_asleep"]
     assert place(cycles[-1]["grew_at"]) == place(serving.only("leaked", "leaks")) == serving.place("the leak")
-    assert serving.of("cached", "leaks") == []
+    assert serving.of("cached", "leaks") == serving.of("varying", "leaks") == []
+    assert "leaked" not in [cycle["verdict"] for cycle in serving.of("varying", "sleep_cycles")]
     assert serving.only("leaked", "peaks")["bytes"] == (96 + 512 + 12 + 4 * 240) * MIB
 
 

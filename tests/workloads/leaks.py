@@ -1,6 +1,7 @@
 """Training jobs with one planted leak each, on the line that has the scenario's name, and healthy ones."""
 
 import collections
+import contextlib
 import functools
 import random
 
@@ -45,7 +46,8 @@ def leak_kept_graph():
         inputs = batch(2)
         losses.append(model(inputs).sum())  # leak_kept_graph
 
-    yield train(validate, model) and {}
+    # A graph also keeps its input.
+    yield train(validate, model) and {"others": 1}
 
 
 @scenario
@@ -137,6 +139,68 @@ def leak_with_no_steps():
         for _ in range(STEPS):
             outputs.append(model(batch()))  # leak_with_no_steps
     yield {"blocks": STEPS}
+
+
+@scenario
+def leak_in_a_closure():
+    model, kept = mlp().npu(), []
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def closure():
+        model(batch()).sum().backward()
+        kept.append(npu(4096))  # leak_in_a_closure
+
+    for _ in range(STEPS):
+        optimizer.step(closure)
+    yield {"per_step": 4608, "blocks": STEPS}
+
+
+@scenario
+def leak_that_starts_late():
+    kept = {}
+
+    def log(step, loss):
+        if step == 0 or step >= 40:
+            kept[step] = npu(4096)  # leak_that_starts_late
+
+    yield train(log) and {"per_step": 4608}
+
+
+@scenario
+def leak_beside_a_slower_one_on_a_larger_line():
+    def make(size):
+        return npu(size)
+
+    kept = [make(64 * MIB)]
+
+    def log(step, loss):
+        kept.append(make(512))
+        kept.append(npu(4096))  # leak_beside_a_slower_one_on_a_larger_line
+
+    yield train(log) and {"others": 1}
+
+
+@scenario
+def leak_until_the_device_is_full():
+    kept = []
+    with contextlib.suppress(torch.OutOfMemoryError):
+        while True:
+            kept.append(npu(100 * MIB))  # leak_until_the_device_is_full
+    yield
+
+
+@scenario
+def healthy_single_pass():
+    layers = torch.nn.ModuleList(torch.nn.Linear(256, 256) for _ in range(STEPS)).npu()
+
+    def forward(hidden):
+        hidden = hidden + 1
+        for layer in layers:
+            hidden = layer(hidden)
+        return hidden
+
+    forward(batch()).sum().backward()
+    yield
 
 
 @scenario

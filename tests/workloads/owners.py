@@ -37,19 +37,20 @@ def plain(build, optimizer, foreach, microbatches):
     return train(model, OPTIMIZERS[optimizer](model.parameters(), foreach=foreach), microbatches)
 
 
+class Scale(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.weight = mlp(), torch.nn.Parameter(torch.empty(256, 256, device="npu"))
+
+    def forward(self, inputs):
+        return self.inner(inputs) @ self.weight
+
+
 def fake_group():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.npu.set_device(0)
-    torch.distributed.Backend.register_backend(
-        "pretend",
-        lambda common, options: torch._C._distributed_c10d.FakeProcessGroup._create_internal(
-            common.group_rank, common.group_size, options
-        ),
-        extended_api=True,
-        devices=["cpu", "npu"],
-    )
-    torch.distributed.init_process_group("pretend", rank=0, world_size=2, store=FakeStore())
+    torch.distributed.init_process_group("npu:fake", rank=0, world_size=2, store=FakeStore())
 
 
 def fsdp2(optimizer, microbatches):
@@ -76,4 +77,5 @@ SCENARIOS = {
     "fsdp2-adamw": functools.partial(fsdp2, "adamw", 1),
     "fsdp2-adamw-x3": functools.partial(fsdp2, "adamw", 3),
     "fsdp1": fsdp1,
+    "made-on-the-device": functools.partial(plain, Scale, "adamw", False, 1),
 }

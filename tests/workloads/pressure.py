@@ -65,6 +65,14 @@ def pool_cache():
     yield {}, None
 
 
+def pinned_cache():
+    npu(700 * MIB)
+    kept = npu(12 * MIB)
+    job.load()
+    assert job.function("aclrtMalloc")(job.ctypes.byref(job.ctypes.c_void_p()), 600 * MIB, 0) != 0
+    yield {}, kept
+
+
 def scatter():
     """Says what `empty_cache()` returns, after a mark that the report can stop at."""
     chance = random.Random(3)
@@ -89,7 +97,7 @@ def run(function, is_expandable):
     yield next(running)[0]
 
 
-PLAIN = (exhaustion, fragmentation, outside_pool, fraction_cap, retried, pool_cache, scatter, pin)
+PLAIN = (exhaustion, fragmentation, outside_pool, fraction_cap, retried, pool_cache, pinned_cache, scatter, pin)
 SCENARIOS = {function.__name__: functools.partial(run, function, False) for function in PLAIN} | {
     f"{function.__name__}-expandable": functools.partial(run, function, True)
     for function in (exhaustion, outside_pool, fraction_cap, retried, scatter)

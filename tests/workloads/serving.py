@@ -86,6 +86,11 @@ def leaves_leaked():
     return serve(lambda: kept.append(npu(240 * MIB)))  # the leak
 
 
+def leaves_varying():
+    sizes, kept = iter([4, 8, 3, 9]), {}
+    return serve(lambda: kept.update(latest=None) or kept.update(latest=npu(next(sizes) * 20 * MIB)))
+
+
 def marked(mark):
     model = mlp().npu()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -117,6 +122,7 @@ def mstx():
 SCENARIOS = {
     "cached": leaves_cached,
     "leaked": leaves_leaked,
+    "varying": leaves_varying,
     "asleep": functools.partial(serve, lambda: None, True),
     "optimizer": functools.partial(marked, lambda: None),
     "backward": functools.partial(marked, without_optimizer),

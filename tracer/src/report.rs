@@ -7,19 +7,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
+use clap::{CommandFactory as _, error::ErrorKind};
 use memscope_analysis::{Filter, OnProgress, Options, Printable};
 use serde::Serialize;
 
 use crate::{
-    cli::{DiffOptions, Format, OutputOptions, ReportOptions},
+    cli::{Cli, DiffOptions, Format, OutputOptions, ReportOptions},
     host::caller,
     terminal,
 };
 
 pub fn run(options: &ReportOptions) -> Result<ExitCode> {
     let (from, to) = (options.from, options.to);
-    ensure!(from.zip(to).is_none_or(|(from, to)| from < to), "--from is not before --to; swap them");
+    if from.zip(to).is_some_and(|(from, to)| from >= to) {
+        Cli::command().error(ErrorKind::ValueValidation, "--from is not before --to; swap them").exit();
+    }
     let asked = Options {
         filter: Filter { from, to, ..options.output.filter() },
         lists_blocks: options.blocks,

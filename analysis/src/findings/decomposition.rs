@@ -42,6 +42,8 @@ pub struct Decomposition {
     pub outside_pool: Owners,
     /// Tensors whose pages have been released. They take no memory.
     pub asleep: Owners,
+    /// The bytes of blocks that are no part of a model, by what keeps them alive: the largest few.
+    pub holders: Owners,
     /// In the order of their names.
     pub model_layers: Vec<ModelLayer>,
 }
@@ -81,6 +83,16 @@ fn model_layers(replay: &Replay, place: Place) -> Vec<ModelLayer> {
     layers.into_iter().map(layer).collect()
 }
 
+fn holders(replay: &Replay, place: Place) -> Owners {
+    const MAX_HOLDERS: usize = 20;
+    let (mut all, mut largest) = (Owners::default(), Owners::default());
+    for (id, block) in replay.live.iter().filter(|(_, block)| replay.key_of(block).place == place) {
+        replay.holder_of(*id).inspect(|holder| all.add(holder, block.size));
+    }
+    all.largest_first().into_iter().take(MAX_HOLDERS).for_each(|(holder, bytes)| largest.add(holder, bytes));
+    largest
+}
+
 impl Decomposition {
     pub(crate) fn all_of(replay: &Replay, context: Context<'_>) -> Vec<Self> {
         let all = replay.devices.iter().map(|(&place, device)| {
@@ -103,7 +115,7 @@ impl Decomposition {
             let mut pool = Holdings::now(replay, place, Layer::Pool, context).owners;
             pool.add("cached", bytes.saturating_sub(outside_pool.total()).saturating_sub(pool.total()));
             let (whose, model_layers) = (Whose::of(replay, place), model_layers(replay, place));
-            Self { whose, bytes, modules, pool, outside_pool, asleep, model_layers }
+            Self { whose, bytes, modules, pool, outside_pool, asleep, holders: holders(replay, place), model_layers }
         });
         all.filter(|one| one.bytes > 0 || one.asleep.total() > 0).collect()
     }
@@ -120,6 +132,12 @@ impl Display for Decomposition {
         }
         if self.asleep.total() > 0 {
             writeln!(f, "    Asleep, and taking no memory: {}", self.asleep)?;
+        }
+        if self.holders.total() > 0 {
+            writeln!(f, "    Other tensors, by what keeps them alive:")?;
+        }
+        for (holder, bytes) in self.holders.largest_first().into_iter().take(SHOWN) {
+            writeln!(f, "    {:>10}  {}", Bytes(bytes), Printable(holder))?;
         }
         let mut layers: Vec<&ModelLayer> = self.model_layers.iter().collect();
         layers.sort_by_key(|layer| Reverse(layer.bytes));

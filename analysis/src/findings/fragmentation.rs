@@ -6,12 +6,12 @@ use std::{
     fmt::{self, Display, Formatter},
 };
 
-use memscope_ledger::Layer;
+use memscope_ledger::{Layer, Text};
 use serde::Serialize;
 
 use super::Whose;
 use crate::{
-    Bytes, Location,
+    Bytes, Location, Printable,
     format::Counted,
     replay::{
         Context, Live, Place, Replay,
@@ -68,6 +68,8 @@ pub struct PinnedSegment {
     /// Where the oldest of them that has a line was made.
     #[serde(flatten)]
     pub location: Location,
+    /// That block's holder or tensor's name, if one was found.
+    pub what: Option<Text>,
 }
 
 fn segments(replay: &Replay, place: Place) -> impl Iterator<Item = (u64, &Segment)> {
@@ -80,6 +82,16 @@ fn pool_blocks(replay: &Replay, place: Place) -> impl Iterator<Item = &Live> {
         .live
         .values()
         .filter(move |block| (replay.key_of(block).layer, replay.key_of(block).place) == (Layer::Pool, place))
+}
+
+/// What `empty_cache()` would give back.
+pub(super) fn reclaimable_bytes(replay: &Replay, place: Place, context: Context<'_>) -> u64 {
+    let is_graphs = |segment: &Segment| {
+        let owners = context.options.rules.owners(&context.stacks[segment.stack].rules, [None; 2], false);
+        owners.is_some_and(|[owner, _]| &*owner == "graph_pool")
+    };
+    let empty = segments(replay, place).filter(|(_, one)| one.live_bytes == 0 && !one.is_private && !is_graphs(one));
+    sum(empty.map(|(_, segment)| segment.size))
 }
 
 /// `None` if no segment is known.
@@ -114,12 +126,6 @@ impl Fragmentation {
         let pools = replay.devices.iter().filter(|(_, device)| !device.pools.is_empty());
         let all = pools.map(|(&place, device)| {
             let usage = device.usage();
-            let is_graphs = |segment: &Segment| {
-                let rules = &context.stacks[segment.stack].rules;
-                context.options.rules.owners(rules, None, None).is_some_and(|[owner, _]| &*owner == "graph_pool")
-            };
-            let empty =
-                segments(replay, place).filter(|(_, one)| one.live_bytes == 0 && !one.is_private && !is_graphs(one));
             let samples = device.history.items.iter().copied().chain([(replay.now, usage)]);
             let timeline = samples.map(|(ts_ns, usage)| Sample {
                 time_s: seconds(context.started, ts_ns),
@@ -130,7 +136,7 @@ impl Fragmentation {
                 whose: Whose::of(replay, place),
                 allocated_bytes: usage.allocated,
                 reserved_bytes: usage.reserved(),
-                reclaimable_bytes: sum(empty.map(|(_, segment)| segment.size)),
+                reclaimable_bytes: reclaimable_bytes(replay, place, context),
                 unknown_bytes: usage.reserved().saturating_sub(sum(segments(replay, place).map(|(_, one)| one.size))),
                 largest_free_bytes: largest_free_run(replay, place),
                 timeline: timeline.collect(),
@@ -193,23 +199,25 @@ impl Display for Fragmentation {
 
 impl PinnedSegment {
     pub(crate) fn all_of(replay: &Replay, context: Context<'_>) -> Vec<Self> {
-        let mut pinned = BTreeMap::<u64, (&Segment, u64, &Live)>::new();
-        let rank = |block: &Live| (replay.key_of(block).stack == 0, block.clock, block.address);
-        for block in replay.live.values().filter(|block| replay.key_of(block).layer == Layer::Pool) {
+        // The count of its blocks, and the id of the one to blame.
+        let mut pinned = BTreeMap::<u64, (&Segment, u64, u64)>::new();
+        let rank = |id: &u64| (replay.key_of(&replay.live[id]).stack == 0, *id);
+        for (&id, block) in replay.live.iter().filter(|(_, block)| replay.key_of(block).layer == Layer::Pool) {
             for (&address, segment) in replay.segments.overlapping(extent(block.address, block.size)) {
                 if segment.live_bytes < segment.size / 2 && !segment.is_asleep {
-                    let (_, count, oldest) = pinned.entry(address).or_insert((segment, 0, block));
-                    (*count, *oldest) = (*count + 1, std::cmp::min_by_key(*oldest, block, |block| rank(block)));
+                    let (_, count, oldest) = pinned.entry(address).or_insert((segment, 0, id));
+                    (*count, *oldest) = (*count + 1, std::cmp::min_by_key(*oldest, id, rank));
                 }
             }
         }
-        let describe = |(address, (segment, blocks, oldest)): (u64, (&Segment, u64, &Live))| Self {
+        let describe = |(address, (segment, blocks, oldest)): (u64, (&Segment, u64, u64))| Self {
             whose: Whose::of(replay, segment.place),
             address,
             size: segment.size,
             live_bytes: segment.live_bytes,
             blocks,
-            location: context.stacks.location(context.stacks[replay.key_of(oldest).stack].location),
+            location: context.stacks.location(context.stacks[replay.key_of(&replay.live[&oldest]).stack].location),
+            what: replay.holder_of(oldest).or_else(|| replay.tensors.get(&oldest)?.first()?.name.as_ref()).cloned(),
         };
         pinned.into_iter().map(describe).collect()
     }
@@ -222,6 +230,11 @@ impl PinnedSegment {
 impl Display for PinnedSegment {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let (size, live, blocks) = (Bytes(self.size), Bytes(self.live_bytes), Counted(self.blocks, "block"));
-        writeln!(f, "    {size:>10} pinned by {live} in {blocks}: {} (pid {})", self.location, self.whose.pid)
+        write!(f, "    {size:>10} pinned by {live} in {blocks}: ")?;
+        match &self.what {
+            Some(what) if self.location == Location::default() => Printable(what).fmt(f)?,
+            _ => self.location.fmt(f)?,
+        }
+        writeln!(f, " (pid {})", self.whose.pid)
     }
 }

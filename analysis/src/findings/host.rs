@@ -13,7 +13,7 @@ use crate::{
         floor::{Floor, Stair},
         thinned::Thinned,
     },
-    seconds,
+    seconds, sum,
 };
 
 /// Less than this is an interpreter settling in.
@@ -48,7 +48,14 @@ impl HostGrowth {
         let active = replay.and_then(|replay| replay.active);
         let least = if active.is_some() { LEAST_S } else { LEAST_IDLE_S };
         let (first, last) = active.unwrap_or((i64::MIN, i64::MAX));
-        let pinned = replay.and_then(|replay| replay.devices.get(&(Space::Host, None))).map_or(0, |host| host.outside);
+        let pinned_since = |ts_ns: i64| {
+            let blocks = replay
+                .into_iter()
+                .flat_map(|replay| replay.live.values().map(move |block| (block, replay.key_of(block))));
+            sum(blocks
+                .filter(|(block, key)| key.place.0 == Space::Host && block.ts_ns >= ts_ns)
+                .map(|(block, _)| block.size))
+        };
         // A job that has stopped working, or is shutting down, is judged up to its last allocation.
         [i64::MAX, last].into_iter().find_map(|until| {
             let samples: Vec<&Totals> =
@@ -58,7 +65,7 @@ impl HostGrowth {
                 floor.set(Stair { level: row.rss_bytes.unwrap_or(0), clock, ts_ns: row.ts_ns });
             }
             let (growth, latest) = (floor.growth(samples.len() as u64, |clock| clock)?, samples.last()?);
-            let is_real = growth.to.level - growth.from.level >= LEAST_BYTES.max(pinned.saturating_mul(2))
+            let is_real = growth.bytes() >= LEAST_BYTES.max(pinned_since(growth.from.ts_ns).saturating_mul(2))
                 && seconds(growth.began.ts_ns, growth.to.ts_ns) >= least;
             let bytes_per_hour = growth.bytes_per_hour();
             let room = latest.cgroup_limit.zip(latest.cgroup_bytes).map(|(limit, used)| limit.saturating_sub(used));

@@ -5,27 +5,20 @@ use std::{
     fmt::{self, Display, Formatter},
 };
 
-use memscope_ledger::{Layer, Named as _, Space, Text};
+use memscope_ledger::{Named as _, Space, Text};
 use serde::Serialize;
 
-use super::{Whose, write_stack};
+use super::{
+    Whose,
+    suspicion::{Objection, growth_of, object, object_without_steps},
+    write_stack,
+};
 use crate::{
-    Bytes, Location, Phase, Printable, adjust,
+    Bytes, Location, Printable, adjust,
     format::{Counted, Seconds},
-    replay::{
-        Context, Live, Replay,
-        cells::{Cell, Role},
-        floor::{Floor, Growth},
-    },
+    replay::{Context, Live, Replay, floor::Growth},
     seconds, sum,
 };
-
-/// Growth must go on for this part of the recording, or for this many steps.
-const LEAST_PART: u64 = 4;
-const ENOUGH_STEPS: u64 = 50;
-
-/// A run of allocations with no free among them is a job setting itself up, if it then rests for this long.
-const REST_S: f64 = 2.0;
 
 /// A call site whose live bytes keep growing.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -46,9 +39,9 @@ pub struct Leak {
     pub bytes: u64,
     /// In how many blocks.
     pub blocks: u64,
-    /// The part of `bytes` that has outlived all that the site ever freed. Leaks are ranked by this.
+    /// By how much it grew after the first quarter of its life. Leaks are ranked by this.
     pub growth_bytes: u64,
-    /// Its rate after the first quarter of its life.
+    /// Its rate over that time.
     pub bytes_per_step: Option<u64>,
     /// Likewise.
     pub bytes_per_hour: Option<u64>,
@@ -62,7 +55,7 @@ pub struct Leak {
     pub doubt: Option<&'static str>,
     /// There is no doubt.
     pub certain: bool,
-    /// The stack that holds most, innermost first.
+    /// The stack that grew most, innermost first.
     pub stack: Vec<Location>,
     /// That stack's id, as a decimal string.
     pub stack_id: Option<String>,
@@ -74,29 +67,13 @@ fn most<T: Ord>(weights: impl Iterator<Item = (T, u64)>) -> Option<T> {
     totals.into_iter().max_by_key(|(_, total)| *total).map(|(item, _)| item)
 }
 
-/// The growth, and whether it was seen from step to step.
-fn growth_of(floor: &Floor, replay: &Replay, end_ns: i64) -> Option<(Growth, bool)> {
-    let by_steps = replay.steps.best().and_then(|steps| {
-        let all = steps.passed(replay.clock) - steps.passed(replay.since);
-        let growth = floor.growth(replay.clock, |clock| steps.passed(clock))?;
-        (growth.span >= ENOUGH_STEPS.min(all / LEAST_PART)).then_some((growth, true))
-    });
-    by_steps.or_else(|| {
-        let growth = floor.growth(replay.clock, |clock| clock)?;
-        let (busy, rest) = (seconds(growth.began.ts_ns, growth.to.ts_ns), seconds(growth.to.ts_ns, end_ns));
-        let is_setting_up = replay.last_free <= growth.from.clock && rest > REST_S.max(busy);
-        (growth.span >= (replay.clock - replay.since) / LEAST_PART && !is_setting_up).then_some((growth, false))
-    })
-}
-
 impl Leak {
     /// Worst first. `end_ns` is when the recording ended.
     pub(crate) fn all_of(replay: &Replay, end_ns: i64, context: Context<'_>) -> Vec<Self> {
         let end_ns = replay.exited.unwrap_or(end_ns);
         let sites = (0u32..).zip(&replay.sites.all);
-        let mut growing: BTreeMap<u32, _> = sites
-            .filter_map(|(index, site)| Some((index, (growth_of(&site.floor, replay, end_ns)?, Vec::new()))))
-            .collect();
+        let mut growing: BTreeMap<u32, _> =
+            sites.filter_map(|(index, site)| Some((index, (growth_of(&site.floor, replay)?, Vec::new())))).collect();
         for (id, block) in &replay.live {
             if let Some((_, blocks)) = block.site.and_then(|site| growing.get_mut(&site)) {
                 blocks.push((*id, block));
@@ -115,29 +92,25 @@ impl Leak {
         end_ns: i64,
         context: Context<'_>,
     ) -> Option<Self> {
-        let cell: &Cell = &replay.cells.all[most(blocks.iter().map(|(_, block)| (block.cell, block.size)))? as usize];
+        let recent: Vec<_> = blocks.iter().copied().filter(|(_, block)| block.clock >= growth.from.clock).collect();
+        let cell = &replay.cells.all[most(recent.iter().map(|(_, block)| (block.cell, block.size)))? as usize];
         let (key, stack) = (&cell.key, &context.stacks[cell.key.stack]);
-        let is_warm_up =
-            cell.owner() == "optimizer_state" || (!is_by_steps && stack.phase.is_some_and(Phase::is_start_up));
-        if key.role == Role::Segment || is_warm_up {
-            return None;
+        let has_gap = blocks.iter().any(|(id, _)| *id < replay.last_gap);
+        let objections = [
+            has_gap.then_some(Objection::Doubt("events were lost, and the frees of these blocks may be among them")),
+            object(replay, &growth, cell, &recent, context),
+            if is_by_steps { None } else { object_without_steps(replay, &growth, cell, end_ns, context) },
+        ];
+        let mut doubt = None;
+        for objection in objections.into_iter().flatten() {
+            let Objection::Doubt(reason) = objection else { return None };
+            doubt = doubt.or(Some(reason));
         }
         let steps = replay.steps.best().map(|steps| steps.passed(growth.to.clock) - steps.passed(growth.from.clock));
         let bytes_per_hour = growth.bytes_per_hour();
         let headroom = replay.devices.get(&key.place).and_then(|device| device.headroom(context.options.device_memory));
         let until_full = headroom.zip(bytes_per_hour).filter(|(_, rate)| *rate > 0 && key.place.0 == Space::Device);
-        let holders = blocks.iter().flat_map(|(id, block)| {
-            replay.tensors.get(id).into_iter().flatten().filter_map(|tensor| Some((tensor.holder.clone()?, block.size)))
-        });
-        let may_be_segments = (key.layer, key.place.0) == (Layer::Driver, Space::Device)
-            && stack.is_through_pool == Some(true)
-            && replay.devices.values().all(|device| device.pools.is_empty());
-        let doubt = if blocks.iter().any(|(id, _)| *id < replay.last_gap) {
-            Some("events were lost, and the frees of these blocks may be among them")
-        } else {
-            may_be_segments
-                .then_some("these may be a pool's segments, and only cached; record with --layers driver,pool")
-        };
+        let holders = recent.iter().filter_map(|(id, block)| Some((replay.holder_of(*id)?.clone(), block.size)));
         Some(Self {
             whose: Whose::of(replay, key.place),
             location: context.stacks.location(stack.line),
@@ -146,8 +119,8 @@ impl Leak {
             owner: cell.owner().into(),
             bytes: sum(blocks.iter().map(|(_, block)| block.size)),
             blocks: blocks.len() as u64,
-            growth_bytes: growth.bytes,
-            bytes_per_step: steps.and_then(|steps| (growth.to.level - growth.from.level).checked_div(steps)),
+            growth_bytes: growth.bytes(),
+            bytes_per_step: steps.and_then(|steps| growth.bytes().checked_div(steps)),
             bytes_per_hour,
             age_s: seconds(blocks.iter().map(|(_, block)| block.ts_ns).min()?, end_ns),
             seconds_until_full: until_full.map(|(headroom, rate)| headroom as f64 / rate as f64 * 3600.0),

@@ -10,6 +10,7 @@ mod oom;
 mod peak;
 mod sleep;
 mod steps;
+mod suspicion;
 
 use std::fmt::{self, Formatter};
 

@@ -5,7 +5,11 @@ use std::fmt::{self, Display, Formatter};
 use memscope_ledger::{Event, Layer, Named as _, Space};
 use serde::Serialize;
 
-use super::{Holdings, When, Whose, fragmentation::largest_free_run, write_stack};
+use super::{
+    Holdings, When, Whose,
+    fragmentation::{largest_free_run, reclaimable_bytes},
+    write_stack,
+};
 use crate::{
     Bytes, Location,
     replay::{Context, Place, Replay},
@@ -35,6 +39,8 @@ pub enum Cause {
     PoolCache,
     /// The host would pin no more.
     HostExhaustion,
+    /// It was the first that the pool did after the attach, and there was no census.
+    Unknown,
 }
 
 impl Cause {
@@ -48,7 +54,7 @@ impl Cause {
             Self::Fragmentation => [
                 "fragmentation",
                 "Set PYTORCH_NPU_ALLOC_CONF=expandable_segments:True, or free the small blocks that pin segments. \
-                 empty_cache() will not help: the pool had already tried it.",
+                 empty_cache() will not help: no segment is empty.",
             ],
             Self::OutsidePool => [
                 "memory outside the pool",
@@ -63,6 +69,9 @@ impl Cause {
                 "the pool was caching what was needed",
                 "Call torch.npu.empty_cache() before this line, or allocate this memory before the pool grows.",
             ],
+            Self::Unknown => {
+                ["unknown", "What the pool held is not in the trace: attach earlier, and without --no-census."]
+            }
             Self::HostExhaustion => ["the host would pin no more", "Pin less, or give the job more host memory."],
         }
     }
@@ -88,10 +97,10 @@ pub struct Oom {
     pub cause: Cause,
     /// What to do.
     pub advice: &'static str,
-    /// In the pool's blocks.
-    pub allocated_bytes: u64,
+    /// In the pool's blocks, if known.
+    pub allocated_bytes: Option<u64>,
     /// Held by the pool, and free.
-    pub cached_bytes: u64,
+    pub cached_bytes: Option<u64>,
     /// The largest piece of that.
     pub largest_free_bytes: Option<u64>,
     /// This process's driver memory outside the pool.
@@ -129,12 +138,15 @@ impl Oom {
 
         let is_fragmented = sum([usage.cached, free]) >= requested && usage.cached >= whole / USUAL_CACHED_PART;
         let is_crowded = sum([outside, usage.cached, free]) >= requested && outside >= whole / USUAL_OUTSIDE_PART;
+        let is_pool_known = !replay.is_attached_late || device.is_some_and(|device| !device.pools.is_empty());
         let needed = requested.saturating_add(if replay.has_driver_layer { 0 } else { ROUNDING });
         let cause = match layer {
             _ if place.0 == Space::Host => Cause::HostExhaustion,
-            Layer::Driver if usage.cached >= requested => Cause::PoolCache,
+            Layer::Driver if reclaimable_bytes(replay, place, context) >= requested => Cause::PoolCache,
+            Layer::Driver if usage.cached >= requested => Cause::Fragmentation,
             Layer::Driver => Cause::Exhaustion,
             Layer::Pool if free >= needed && !has_driver_failed => Cause::FractionCap,
+            Layer::Pool if !is_pool_known => Cause::Unknown,
             Layer::Pool if is_crowded && !(is_fragmented && usage.cached >= outside) => Cause::OutsidePool,
             Layer::Pool if is_fragmented => Cause::Fragmentation,
             Layer::Pool => Cause::Exhaustion,
@@ -149,8 +161,8 @@ impl Oom {
             requested,
             cause,
             advice: cause.explain()[1],
-            allocated_bytes: usage.allocated,
-            cached_bytes: usage.cached,
+            allocated_bytes: is_pool_known.then_some(usage.allocated),
+            cached_bytes: is_pool_known.then_some(usage.cached),
             largest_free_bytes: (is_detailed && layer == Layer::Pool)
                 .then(|| largest_free_run(replay, place))
                 .flatten(),
@@ -174,14 +186,16 @@ impl Display for Oom {
         writeln!(f, "{}", self.headline())?;
         write_stack(f, &self.stack, &self.location)?;
         writeln!(f, "    {}", self.advice)?;
-        write!(
-            f,
-            "    It was {}. The pool had {} in use and {} cached",
-            self.when,
-            Bytes(self.allocated_bytes),
-            Bytes(self.cached_bytes)
-        )?;
-        self.largest_free_bytes.iter().try_for_each(|bytes| write!(f, ", at most {} in one piece", Bytes(*bytes)))?;
+        write!(f, "    It was {}", self.when)?;
+        if let Some((allocated, cached)) =
+            self.allocated_bytes.zip(self.cached_bytes).filter(|totals| *totals != (0, 0))
+        {
+            write!(f, "; the pool had {} in use and {} cached", Bytes(allocated), Bytes(cached))?;
+        }
+        self.largest_free_bytes
+            .iter()
+            .filter(|bytes| **bytes > 0)
+            .try_for_each(|bytes| write!(f, ", at most {} in one piece", Bytes(*bytes)))?;
         self.device_free_bytes.iter().try_for_each(|bytes| write!(f, "; the device had {} free", Bytes(*bytes)))?;
         writeln!(f, ".")?;
         self.pool.write(f, "In the pool")?;

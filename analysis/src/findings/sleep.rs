@@ -22,9 +22,9 @@ pub enum SleepVerdict {
     Released,
     /// What stayed, or the growth in it, is mostly the pool's cache.
     Cached,
-    /// It is in use, and no more than in the sleep before.
+    /// It is in use, and does not keep growing.
     InUse,
-    /// It is in use, and has grown since the sleep before.
+    /// It is in use, and has reached a new high in two sleeps running.
     Leaked,
 }
 
@@ -61,22 +61,13 @@ impl SleepCycle {
             (Whose::of(replay, place), replay.devices.get(&place).map(|d| d.usage()).unwrap_or_default());
         let in_use = usage.allocated.saturating_add(usage.outside);
         let holdings = Holdings::of(replay, place, context, |cell| cell.bytes).making_up(in_use);
-        let before = replay.cycles.iter().rfind(|cycle| cycle.whose == whose);
-        let growth = before
-            .map(|then| (in_use.saturating_sub(then.in_use_bytes), usage.cached.saturating_sub(then.cached_bytes)));
-        let verdict = match growth.unwrap_or_default() {
-            (used, cached) if used >= LEAST_BYTES.max(cached) => SleepVerdict::Leaked,
-            (_, cached) if cached >= LEAST_BYTES || usage.cached >= LEAST_BYTES.max(in_use / 2) => SleepVerdict::Cached,
-            _ if in_use < LEAST_BYTES => SleepVerdict::Released,
-            _ => SleepVerdict::InUse,
+        let verdict = if usage.cached >= LEAST_BYTES.max(in_use / 2) {
+            SleepVerdict::Cached
+        } else if in_use < LEAST_BYTES {
+            SleepVerdict::Released
+        } else {
+            SleepVerdict::InUse
         };
-        let grew_at = before.filter(|_| verdict == SleepVerdict::Leaked).and_then(|then| {
-            let held = |holdings: &Holdings, at: &Location| {
-                sum(holdings.lines.iter().filter(|s| s.location == *at).map(|s| s.bytes))
-            };
-            let lines = holdings.lines.iter().map(|share| &share.location);
-            lines.max_by_key(|at| held(&holdings, at).saturating_sub(held(&then.holdings, at))).cloned()
-        });
         let asleep = replay.segments.all.values().filter(|segment| segment.is_asleep && segment.place == place);
         Self {
             whose,
@@ -88,8 +79,35 @@ impl SleepCycle {
             in_use_bytes: in_use,
             holdings,
             verdict,
-            grew_at,
+            grew_at: None,
         }
+    }
+
+    /// Every sleep, each judged beside those around it.
+    pub(crate) fn all_of(replay: &Replay, context: Context<'_>) -> Vec<Self> {
+        let mut cycles: Vec<Self> = replay.cycles.iter().cloned().chain(replay.current_cycle(context)).collect();
+        let mut highest = None;
+        let is_new_high = |cycle: &Self| {
+            let before = highest.replace(cycle.in_use_bytes.max(highest.unwrap_or(0)));
+            before.is_some_and(|before| cycle.in_use_bytes.saturating_sub(before) >= LEAST_BYTES)
+        };
+        let rises: Vec<bool> = cycles.iter().map(is_new_high).collect();
+        for index in 1..cycles.len() {
+            let Ok([before, cycle]) = cycles.get_disjoint_mut([index - 1, index]) else { continue };
+            // One rise alone is something that was made late, and once.
+            if rises[index] && (rises[index - 1] || rises.get(index + 1) == Some(&true)) {
+                let lines = cycle.holdings.lines.iter().map(|share| &share.location);
+                let grew_at = lines.max_by_key(|at| cycle.held_at(at).saturating_sub(before.held_at(at))).cloned();
+                (cycle.verdict, cycle.grew_at) = (SleepVerdict::Leaked, grew_at);
+            } else if cycle.cached_bytes.saturating_sub(before.cached_bytes) >= LEAST_BYTES {
+                cycle.verdict = SleepVerdict::Cached;
+            }
+        }
+        cycles
+    }
+
+    fn held_at(&self, location: &Location) -> u64 {
+        sum(self.holdings.lines.iter().filter(|share| share.location == *location).map(|share| share.bytes))
     }
 
     fn conclusion(&self) -> String {

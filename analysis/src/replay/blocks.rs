@@ -33,6 +33,7 @@ pub(crate) struct Tensor {
     pub owner: Option<Text>,
     pub holder: Option<Text>,
     pub size: u64,
+    pub ts_ns: i64,
 }
 
 /// One source line's calls of one entry point.
@@ -68,6 +69,11 @@ impl Replay {
         &self.cells.all[block.cell as usize].key
     }
 
+    /// What keeps a block's tensors alive, as the latest walk described it.
+    pub fn holder_of(&self, id: u64) -> Option<&Text> {
+        self.tensors.get(&id)?.iter().find_map(|tensor| tensor.holder.as_ref())
+    }
+
     pub(super) fn add_block(&mut self, event: &Event, address: u64, context: Context<'_>) {
         let (Some(id), Some(layer)) = (event.block_id, event.layer) else { return };
         // Only a damaged trace uses an id twice.
@@ -94,7 +100,8 @@ impl Replay {
         self.count(&block, true);
         self.count_at_site(&block, true);
         if layer == Layer::Pool {
-            self.state_totals(place, &event.api, [event.pool_allocated, event.pool_reserved]);
+            // Each row of a census has the total of them all.
+            self.state_totals(place, &event.api, [event.pool_allocated.filter(|_| !is_existing), event.pool_reserved]);
             self.occupy(extent(address, block.size), context);
         } else if event.handle.is_none() {
             self.add_segment(event, address, index);
@@ -103,7 +110,7 @@ impl Replay {
         let device = self.devices.entry(place).or_default();
         let usage = device.usage();
         device.observe(layer, HighWater { number: 0, usage, ts_ns: event.ts_ns, clock: self.clock, stack: index });
-        if layer == Layer::Pool {
+        if layer == Layer::Pool && !is_existing {
             device.history.offer(|| (event.ts_ns, usage));
         }
         if stack.phase == Some(Phase::Profile) {
@@ -125,9 +132,20 @@ impl Replay {
         self.count_at_site(&block, false);
         let Key { layer, place, role, .. } = *self.key_of(&block);
         if layer == Layer::Pool {
+            if block.site.is_none() {
+                self.note_displaced(block.size);
+            }
             self.vacate(extent(block.address, block.size));
         } else {
             self.remove_backing(id, &block, place, role);
+        }
+    }
+
+    pub(super) fn note_displaced(&mut self, size: u64) {
+        /// Lost events make such frees without end.
+        const MAX_DISPLACED: usize = 1 << 20;
+        if self.displaced.len() < MAX_DISPLACED {
+            self.displaced.push((self.clock, size));
         }
     }
 
@@ -173,12 +191,16 @@ impl Replay {
     pub(super) fn label(&mut self, event: &Event, context: Context<'_>) {
         let Some((id, block)) = event.block_id.and_then(|id| Some((id, *self.live.get(&id)?))) else { return };
         let tensors = self.tensors.entry(id).or_default();
-        tensors.retain(|known| (&known.name, &known.owner) != (&event.name, &event.owner));
+        // A block's rows come together, and replace those before.
+        if tensors.first().is_some_and(|known| known.ts_ns != event.ts_ns) {
+            tensors.clear();
+        }
+        let is_first = tensors.is_empty();
         if tensors.len() < MAX_TENSORS_A_BLOCK {
             let (name, owner, holder) = (event.name.clone(), event.owner.clone(), event.holder.clone());
-            tensors.push(Tensor { name, owner, holder, size: event.size.unwrap_or(0) });
+            tensors.push(Tensor { name, owner, holder, size: event.size.unwrap_or(0), ts_ns: event.ts_ns });
         }
-        if event.owner.is_none() {
+        if event.owner == self.key_of(&block).named_owner || !(is_first || self.key_of(&block).named_owner.is_none()) {
             return;
         }
         // The label also holds for a peak that the block was already live at.

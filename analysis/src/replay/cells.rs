@@ -35,6 +35,8 @@ pub(crate) struct Cell {
     pub key: Key,
     pub bytes: u64,
     pub blocks: u64,
+    /// How many blocks it has ever had.
+    pub made: u64,
     /// When its first block was made.
     pub since: u64,
     /// What the rules say: see [`crate::Rules::owners`].
@@ -65,6 +67,7 @@ impl Cell {
         (self.at_peak, self.peak_seen) = (self.bytes_at_peak(peaks), peaks);
         adjust(&mut self.bytes, size, is_added);
         adjust(&mut self.blocks, 1, is_added);
+        self.made += u64::from(is_added);
     }
 
     /// Corrects what it held at the latest peak. Call it straight after [`Cell::count`].
@@ -79,19 +82,26 @@ pub(crate) struct Cells {
     by_key: HashMap<Key, u32>,
     /// Those that have gained blocks in the phase that is under way.
     touched: Vec<u32>,
+    has_begun_work: bool,
 }
 
 impl Cells {
     pub fn index_of(&mut self, key: Key, clock: u64, context: Context<'_>) -> u32 {
         *self.by_key.entry(key).or_insert_with_key(|key| {
+            self.has_begun_work |= context.stacks[key.stack].phase.is_some_and(|phase| !phase.is_start_up());
             let satisfied = &context.stacks[key.stack].rules;
-            let owners = context.options.rules.owners(satisfied, key.api.as_deref(), key.module.as_deref());
+            let owners = context.options.rules.owners(
+                satisfied,
+                [key.api.as_deref(), key.module.as_deref()],
+                !self.has_begun_work,
+            );
             let (bytes, blocks, phases, outlived, is_touched, at_peak, peak_seen) = Default::default();
             let key = key.clone();
             self.all.push(Cell {
                 key,
                 bytes,
                 blocks,
+                made: 0,
                 since: clock,
                 owners,
                 phases,

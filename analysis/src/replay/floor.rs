@@ -29,8 +29,6 @@ pub(crate) struct Growth {
     pub from: Stair,
     pub to: Stair,
     pub began: Stair,
-    /// How far the floor rose in all.
-    pub bytes: u64,
     /// How long it has been rising, in the unit that it was judged by.
     pub span: u64,
 }
@@ -53,6 +51,11 @@ impl Floor {
             self.stairs.dedup_by_key(|stair| stair.clock / width);
             self.stairs.extend(top);
         }
+    }
+
+    /// Whether memory of this age has been given back before.
+    pub fn has_outlived(&self, age: u64) -> bool {
+        age <= self.longest_lived && self.deepest_fall > 0
     }
 
     /// Judges it as of clock `end`. `unit` turns a clock into steps, or leaves it as it is.
@@ -89,13 +92,19 @@ impl Floor {
         // The floor of a quantity that only wanders rises too, but by less than it has fallen.
         let is_no_swing = to.level - from.level > self.deepest_fall
             || proven_until.saturating_sub(began.clock) / 8 >= self.longest_lived;
-        (keeps_pace && is_recent && is_no_swing).then_some(Growth { from, to, began, bytes: to.level, span })
+        // The rate is taken from a rise, since the floor may have been level for long before it.
+        let rising = points.iter().find(|(at, _)| *at >= first + span / 4).map_or(from, |(_, stair)| *stair);
+        (keeps_pace && is_recent && is_no_swing).then_some(Growth { from: rising, to, began, span })
     }
 }
 
 impl Growth {
+    pub fn bytes(&self) -> u64 {
+        self.to.level - self.from.level
+    }
+
     pub fn bytes_per_hour(&self) -> Option<u64> {
         let hours = crate::seconds(self.from.ts_ns, self.to.ts_ns) / 3600.0;
-        (hours > 0.0).then(|| ((self.to.level - self.from.level) as f64 / hours) as u64)
+        (hours > 0.0).then(|| (self.bytes() as f64 / hours) as u64)
     }
 }

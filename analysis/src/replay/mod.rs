@@ -47,6 +47,8 @@ pub(crate) struct Context<'a> {
 /// Something given back.
 enum Release {
     Block(u64),
+    /// The size of a pool block that the trace never saw made.
+    Unknown(u64),
     Totals(Place, Option<Text>, [Option<u64>; 2]),
     Mapping(u64),
     Reservation(u64),
@@ -77,7 +79,11 @@ pub(crate) struct Replay {
     trailing: Vec<(i64, Release)>,
     /// The state is that from before it shut down.
     pub has_torn_down: bool,
+    /// When it exited, or began to shut down.
     pub exited: Option<i64>,
+    pub is_attached_late: bool,
+    /// The clock and size of each free of a pool block from before the attach.
+    pub displaced: Vec<(u64, u64)>,
     /// The `seq` before which events were lost.
     pub last_gap: u64,
     /// The clock at the latest free.
@@ -104,8 +110,17 @@ impl Replay {
         self.pid = event.pid;
         self.has_driver_layer |= event.layer == Some(Layer::Driver) && event.kind != Kind::Existing;
         let mut release = |release| self.trailing.push((event.ts_ns, release));
+        if (event.kind, event.layer, &change.removed) == (Kind::Free, Some(Layer::Pool), &None) {
+            release(Release::Unknown(event.size.unwrap_or(0)));
+        }
+        if event.kind != Kind::Unmap {
+            change.removed.iter().filter_map(|block| block.id).for_each(|id| release(Release::Block(id)));
+        }
         match (event.kind, event.address) {
-            (Kind::Unmap, Some(address)) => release(Release::Mapping(address)),
+            (Kind::Unmap, Some(address)) => {
+                release(Release::Mapping(address));
+                change.removed.iter().filter_map(|page| page.id).for_each(|id| release(Release::Block(id)));
+            }
             (Kind::Unreserve, Some(address)) => release(Release::Reservation(address)),
             (Kind::Free, _) if event.layer == Some(Layer::Pool) => {
                 release(Release::Totals(
@@ -116,7 +131,6 @@ impl Replay {
             }
             _ => {}
         }
-        change.removed.iter().filter_map(|block| block.id).for_each(|id| release(Release::Block(id)));
         match event.kind {
             Kind::Gap => self.last_gap = event.seq,
             Kind::Exit => self.exit(event.ts_ns, context),
@@ -165,6 +179,7 @@ impl Replay {
             self.now = ts_ns;
             match release {
                 Release::Block(id) => self.remove_block(id),
+                Release::Unknown(size) => self.note_displaced(size),
                 Release::Totals(place, api, totals) => self.state_totals(place, &api, totals),
                 Release::Mapping(address) => self.unmap(address, context),
                 Release::Reservation(address) => self.unreserve(address),
@@ -173,15 +188,23 @@ impl Replay {
         self.trailing = trailing;
     }
 
-    /// An interpreter frees nearly everything as it shuts down, leaks included. Old blocks going give that away.
+    /// An interpreter frees nearly everything as it shuts down, leaks included. Old blocks going give that away, and
+    /// it began with the first block whose like had not been freed before.
     fn exit(&mut self, ts_ns: i64, context: Context<'_>) {
-        let is_old = |id| self.live.get(id).is_some_and(|block| block.clock <= self.clock / 2);
-        self.has_torn_down =
-            self.trailing.iter().any(|(_, release)| matches!(release, Release::Block(id) if is_old(id)));
-        if self.has_torn_down {
-            self.trailing = Vec::new();
-        }
-        self.exited = Some(ts_ns);
+        let frees = |test: &dyn Fn(&Live) -> bool| {
+            self.trailing.iter().position(|(_, release)| match release {
+                Release::Block(id) => self.live.get(id).is_some_and(test),
+                other => matches!(other, Release::Unknown(_)),
+            })
+        };
+        let is_routine = |block: &Live| {
+            block.site.is_some_and(|site| self.sites.all[site as usize].floor.has_outlived(self.clock - block.clock))
+        };
+        let first_old = frees(&|block| block.clock <= self.clock / 2);
+        let start = first_old.map(|old| frees(&|block| !is_routine(block)).unwrap_or(old).min(old));
+        self.exited = Some(start.map_or(ts_ns, |start| self.trailing[start].0));
+        self.has_torn_down = start.is_some();
+        self.trailing.truncate(start.unwrap_or(usize::MAX));
         self.settle(context);
     }
 

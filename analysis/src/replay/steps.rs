@@ -16,6 +16,8 @@ pub(crate) type Boundaries = Thinned<u64, { 1 << 17 }>;
 struct Calls {
     /// The thread that is in it, and at which line.
     inside: Option<(u32, u32)>,
+    /// When it was come into from outside.
+    entries: Boundaries,
     /// When each line was come to.
     by_line: BTreeMap<u32, Boundaries>,
     /// For a function that never shows a thread leaving its one allocating line.
@@ -34,6 +36,9 @@ impl Calls {
             self.inside.take_if(|(thread, _)| *thread == tid);
             return;
         };
+        if self.inside.is_none() {
+            self.entries.offer(|| clock);
+        }
         if self.inside.replace((tid, line)).is_none_or(|(_, before)| before != line) {
             tick(&mut self.by_line, line, clock);
         }
@@ -42,19 +47,14 @@ impl Calls {
         }
     }
 
-    /// Lines in loops are come to more often than most, and those in branches less.
+    /// A call begins at the first line that recurs, unless that is a branch and calls are seen to begin more often.
     fn boundaries(&self) -> Option<&Boundaries> {
-        let mut counts: Vec<u64> = self.by_line.values().map(|line| line.count).filter(|&count| count > 1).collect();
-        counts.sort_unstable();
-        match counts.get(counts.len().saturating_sub(1) / 2) {
-            Some(&usual) => self.by_line.values().find(|line| line.count.abs_diff(usual) <= 1),
-            None => {
-                let latest = self.by_stack.values().filter_map(|stack| stack.items.last()).max()?;
-                let recurs =
-                    |stack: &&Boundaries| stack.count > 2 && stack.items.last() >= Some(&(latest - latest / 4));
-                self.by_stack.values().filter(recurs).min_by_key(|stack| stack.count).or(self.by_line.values().next())
-            }
-        }
+        let by_line = self.by_line.values().find(|line| line.count > 1);
+        by_line.map(|line| if self.entries.count > line.count { &self.entries } else { line }).or_else(|| {
+            let latest = self.by_stack.values().filter_map(|stack| stack.items.last()).max()?;
+            let recurs = |stack: &&Boundaries| stack.count > 2 && stack.items.last() >= Some(&(latest - latest / 4));
+            self.by_stack.values().filter(recurs).min_by_key(|stack| stack.count).or(Some(&self.entries))
+        })
     }
 }
 
@@ -95,6 +95,8 @@ pub(crate) struct StepSigns {
     mstx: Boundaries,
     optimizer: Boundaries,
     backward: Boundaries,
+    /// Once optimizers' markers have been seen: whether one has yet to be counted. A closure splits a step in two.
+    has_new_marker: Option<bool>,
     /// The backward pass or optimizer step that is under way, and the thread that will go on after it.
     open: Option<(Phase, Option<u32>)>,
 }
@@ -104,7 +106,10 @@ impl StepSigns {
     pub fn mark(&mut self, name: &str, tid: u32, clock: u64) -> bool {
         match name {
             "backward" => self.enter(Phase::Backward, Some(tid), clock),
-            "optimizer" => self.enter(Phase::Optimizer, Some(tid), clock),
+            "optimizer" => {
+                self.has_new_marker = Some(true);
+                self.enter(Phase::Optimizer, Some(tid), clock)
+            }
             "mstx" => {
                 self.mstx.offer(|| clock);
                 false
@@ -116,7 +121,7 @@ impl StepSigns {
     /// Takes an allocation, and says whether it ended a phase.
     pub fn allocate(&mut self, tid: u32, index: u32, stack: &Stack, clock: u64) -> bool {
         // A backward pass has its caller's frames, and another thread.
-        if stack.has_python && stack.phase != Some(Phase::Backward) {
+        if stack.python_frames > 0 && stack.phase != Some(Phase::Backward) {
             for (calls, line) in self.functions.iter_mut().zip(stack.step_lines) {
                 calls.allocate(tid, line, index, clock);
             }
@@ -124,7 +129,9 @@ impl StepSigns {
         match (stack.phase, self.open) {
             (Some(Phase::Backward), _) => self.enter(Phase::Backward, None, clock),
             (Some(Phase::Optimizer), _) => self.enter(Phase::Optimizer, Some(tid), clock),
-            (_, Some((_, thread))) if thread.map_or(stack.has_python, |thread| thread == tid) => self.close(clock),
+            (_, Some((_, thread))) if thread.map_or(stack.python_frames > 0, |thread| thread == tid) => {
+                self.close(clock)
+            }
             _ => false,
         }
     }
@@ -141,7 +148,11 @@ impl StepSigns {
     /// Ends the phase that is under way, and says whether there was one.
     pub fn close(&mut self, clock: u64) -> bool {
         let Some((phase, _)) = self.open.take() else { return false };
-        if phase == Phase::Backward { &mut self.backward } else { &mut self.optimizer }.offer(|| clock);
+        if phase == Phase::Backward {
+            self.backward.offer(|| clock);
+        } else if self.has_new_marker.as_mut().is_none_or(std::mem::take) {
+            self.optimizer.offer(|| clock);
+        }
         true
     }
 

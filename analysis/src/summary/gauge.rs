@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use memscope_ledger::{Block, Event, Text};
+use memscope_ledger::{Block, Event, Kind, Text};
 
 /// Bytes now, and at most.
 #[derive(Clone, Copy, Default)]
@@ -85,7 +85,9 @@ impl LayerGauges {
     pub fn settle(&mut self, part: Option<Text>, event: Option<&Event>) {
         let part = self.parts.entry(part).or_default();
         let others = self.total.live.saturating_sub(part.bytes.live);
-        part.bytes.set(event.and_then(|event| event.pool_allocated).unwrap_or(part.traced));
+        // Each row of a census has the total of them all.
+        let own_total = event.filter(|event| event.kind != Kind::Existing).and_then(|event| event.pool_allocated);
+        part.bytes.set(own_total.unwrap_or(part.traced));
         part.reserved = event.and_then(|event| event.pool_reserved).or(part.reserved);
         self.peaks += u64::from(self.total.set(others.saturating_add(part.bytes.live)));
     }

@@ -28,6 +28,8 @@ struct Account {
     process: Process,
     exited: bool,
     unmatched_frees: u64,
+    /// Pages from the census that have been counted out, and whose handles have yet to be freed.
+    unmapped_pages: u64,
     gauges: BTreeMap<(Space, Option<u32>, Layer), LayerGauges>,
     /// Count and largest size, by layer, device and location.
     failures: BTreeMap<(Layer, Option<u32>, u32), (u64, u64)>,
@@ -135,6 +137,10 @@ impl Summarizer {
             (Kind::Free, Some(Layer::Pool)) if change.removed.is_none() => {
                 let key = (event.space.unwrap_or_default(), event.device, Layer::Pool);
                 account.gauges.entry(key).or_default().settle(event.api.clone(), Some(event));
+            }
+            (Kind::Unmap, _) if change.removed.is_some() => account.unmapped_pages += 1,
+            (Kind::Free, _) if change.removed.is_none() && event.handle.is_some() && account.unmapped_pages > 0 => {
+                account.unmapped_pages -= 1;
             }
             (Kind::Free, _) if change.removed.is_none() => account.unmatched_frees += 1,
             (Kind::AllocFailed, Some(layer)) => {

@@ -126,14 +126,12 @@ fn top_lines(f: &mut Formatter<'_>, layer: &LayerSummary) -> fmt::Result {
     writeln!(f, "    {:>10} {:>10} {:>8}  where", "live", "at peak", "blocks")?;
     let (top, rest) = layer.lines.split_at(layer.lines.len().min(TOP_LINES));
     for line in top {
-        write!(
-            f,
-            "    {:>10} {:>10} {:>8}  {}",
-            Bytes(line.bytes),
-            Bytes(line.bytes_at_peak),
-            line.blocks,
-            line.location
-        )?;
+        write!(f, "    {:>10} {:>10} {:>8}  ", Bytes(line.bytes), Bytes(line.bytes_at_peak), line.blocks)?;
+        if line.stack_id.is_some() {
+            line.location.fmt(f)
+        } else {
+            f.write_str("(older than the attach, or with no stack)")
+        }?;
         if line.uncertain_bytes > 0 {
             write!(f, " [{} may be freed]", Bytes(line.uncertain_bytes))?;
         }
