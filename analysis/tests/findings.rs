@@ -146,6 +146,20 @@ fn a_leak_across_lost_events_is_not_certain() {
 }
 
 #[test]
+fn a_shutdown_hides_no_leak_even_with_a_label_amid_it() {
+    let report = Job::new(0).run(50, false, |job, step| {
+        job.keep(512);
+        if step == 49 {
+            job.trim(1);
+            job.apply(Event { address: Some(job.kept[0]), ..Event::new(Kind::Label) });
+            job.trim(0);
+            job.apply(Event::new(Kind::Exit));
+        }
+    });
+    assert_eq!(report.leaks.unwrap().iter().map(|leak| leak.blocks).collect::<Vec<_>>(), [50]);
+}
+
+#[test]
 fn a_bad_rule_is_refused_with_its_line() {
     Rules::default().add(memscope_allocators::RULES).unwrap();
     for (rule, line, words) in [

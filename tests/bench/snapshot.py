@@ -1,7 +1,4 @@
-"""Times `snapshot` of a torch_npu job that holds a million more Python objects. Run it as root:
-
-MEMSCOPE_TRACE_BIN=target/release/memscope-trace MEMSCOPE_CACHE=CACHE CACHE/venv/bin/python tests/bench/snapshot.py
-"""
+"""Times `snapshot` of a torch_npu job that holds a million more Python objects. Run it with `cargo xtask bench`."""
 
 import sys
 import tempfile

@@ -4,6 +4,7 @@ use std::env;
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
+use std::thread;
 
 use anyhow::Result;
 
@@ -38,10 +39,14 @@ pub fn all(full: bool) -> Result<()> {
     let tracer = build_tracer()?;
     let (first, again) = if full { ("", "not once") } else { ("not full", "not once and not full") };
     step("end-to-end tests", || pytest(&tracer, None)?.args(["tests/e2e", "-m", first]).run())?;
-    step("end-to-end tests with the legacy BPF", || {
-        pytest(&tracer, Some("legacy"))?.args(["tests/e2e", "-m", again]).run()
-    })?;
-    vm::run(&vm::Options { arch: Arch::Aarch64, kernel: vm::Kernel::V5_10, torch: false })
+    // This pass mostly waits for the kernel to remove probes, so the virtual machine runs meanwhile.
+    let mut legacy = pytest(&tracer, Some("legacy"))?;
+    thread::scope(|scope| {
+        let machine =
+            scope.spawn(|| vm::run(&vm::Options { arch: Arch::Aarch64, kernel: vm::Kernel::V5_10, torch: false }));
+        step("end-to-end tests with the legacy BPF", || legacy.args(["tests/e2e", "-m", again]).run())?;
+        machine.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 /// One pytest run. `arguments` come last, so they can name other tests or markers.

@@ -134,6 +134,8 @@ impl Replay {
         match event.kind {
             Kind::Gap => self.last_gap = event.seq,
             Kind::Exit => self.exit(event.ts_ns, context),
+            // It is the tracer's doing, and may come in the middle of a shutdown.
+            Kind::Label => self.label(event, context),
             Kind::Free | Kind::Unmap | Kind::Unreserve | Kind::Unref if self.trailing.len() < MAX_TRAILING => {}
             _ => self.advance(event, context),
         }
@@ -150,7 +152,6 @@ impl Replay {
                 self.segments.reservations.insert(address, event.size.unwrap_or(0));
             }
             (Kind::Map, Some(address)) => self.map(event, address, context),
-            (Kind::Label, _) => self.label(event, context),
             (Kind::Step, _) if self.steps.mark(event.name.as_deref().unwrap_or_default(), event.tid, self.clock) => {
                 self.cells.end_phase(false);
             }

@@ -1,4 +1,4 @@
-//! A recording, from its options to its summary.
+//! A recording, from its options to its report.
 
 mod collector;
 mod decode;
