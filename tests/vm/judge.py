@@ -66,7 +66,7 @@ def check_order(events: list[Row]) -> None:
         require(event["ts_ns"] >= latest.get(event["tid"], 0), f"time runs backwards at {event}")
         latest[event["tid"]] = event["ts_ns"]
         key = event["layer"], event["address"]
-        if event["kind"] == "alloc":
+        if event["kind"] in ("alloc", "existing"):
             require(key not in live, f"an address is allocated twice: {event}")
             live[key] = event
         elif event["kind"] == "free":
@@ -122,7 +122,8 @@ def check_torch(case: Case) -> None:
     """The totals equal PyTorch's own, and the job's marked requests have the right stacks."""
 
     def select(layer: str, kind: str) -> list[Row]:
-        rows = [event for event in case.events if (event["layer"], event["kind"]) == (layer, kind)]
+        kinds = [kind, "existing"] if kind == "alloc" else [kind]
+        rows = [event for event in case.events if event["layer"] == layer and event["kind"] in kinds]
         return [event for event in rows if event["space"] == "device"]
 
     traced = {

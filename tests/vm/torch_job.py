@@ -43,15 +43,18 @@ def too_much(size: int) -> None:
 
 def main() -> None:
     torch.npu.set_device(0)
+    # An attach finds these by its census.
+    early = torch.nn.Linear(1024, 512).npu()
     protocol.wait_for_tracer()
     train()
+    del early
     marked_tensor(3 << 20)
     too_much(1 << 40)
     gc.collect()
     torch.npu.synchronize()
     torch.npu.empty_cache()
     stats = torch.npu.memory_stats()
-    # Nothing was allocated before the tracer came, and nothing is left to free, so the totals must match as they are.
+    # Nothing is left to free, so the totals must match as they are.
     assert stats["allocated_bytes.all.current"] == stats["reserved_bytes.all.current"] == 0
     protocol.finish(memory_stats={name: stats[key] for name, key in COUNTERS.items()})
 
