@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
-from harness import BINARY, WORKLOADS, Tracer, build_standin, environment, must, torch_python
+from harness import BINARY, WORKLOADS, Tracer, build_torch_standin, environment, must, torch_python
 
 ROUNDS = 3
 QUERY = """import duckdb, sys
@@ -31,8 +31,7 @@ def measure(*command):
 
 
 def main(directory):
-    (package,) = {path.resolve() for path in torch_python().parents[1].glob("lib/python3*/site-packages/torch_npu")}
-    env = environment(build_standin(directory / "cann", "--torch-npu", package))
+    env = environment(build_torch_standin(directory / "cann"))
     job = [torch_python(), WORKLOADS / "scenario.py", "leaks", "healthy_transformer"]
     Tracer(directory / "real", "--", *job, env=env).finish()
     for millions in (10, 100):

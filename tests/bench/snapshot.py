@@ -7,7 +7,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
 
-from harness import BINARY, WORKLOADS, Process, Trace, build_standin, environment, must, torch_python  # noqa: E402
+from harness import BINARY, WORKLOADS, Process, Trace, build_torch_standin, environment, must, torch_python  # noqa: E402
 
 RUNS = 5
 # The walk looks into every one of these objects, and shuffling spreads its reads over the heap.
@@ -19,8 +19,7 @@ CASES = {
 
 
 def main(scratch):
-    (package,) = {p.resolve() for p in torch_python().parents[1].glob("lib/python3*/site-packages/torch_npu")}
-    cann = build_standin(scratch / "cann", "--torch-npu", package)
+    cann = build_torch_standin(scratch / "cann")
     job = Process(torch_python(), WORKLOADS / "holdings.py", env=environment(cann))
     job.hear()
     job.ask("exec('class Record:\\n def __init__(self, n): self.n = n', globals())")

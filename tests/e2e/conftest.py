@@ -11,11 +11,11 @@ from harness import (
     Process,
     Tracer,
     build_standin,
+    build_torch_standin,
     compile_job,
     environment,
     must,
     python,
-    torch_python,
 )
 
 
@@ -51,10 +51,7 @@ def cann(shared):
 def torch_cann(shared):
     def for_version(version="2.10"):
         directory = shared / f"cann-torch-{version}"
-        (package,) = {
-            p.resolve() for p in torch_python(version).parents[1].glob("lib/python3*/site-packages/torch_npu")
-        }
-        return directory if directory.exists() else build_standin(directory, "--torch-npu", package)
+        return directory if directory.exists() else build_torch_standin(directory, version)
 
     return for_version
 

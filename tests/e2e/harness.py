@@ -43,6 +43,11 @@ def build_standin(directory, *options):
     return directory
 
 
+def build_torch_standin(directory, version="2.10"):
+    (package,) = {p.resolve() for p in torch_python(version).parents[1].glob("lib/python3*/site-packages/torch_npu")}
+    return build_standin(directory, "--torch-npu", package)
+
+
 def compile_job(source, output, cann, *flags):
     compiler = "g++" if source.endswith(".cc") else "gcc"
     libraries = [f"-L{cann}", f"-Wl,-rpath,{cann}", "-lascendcl", "-pthread"]

@@ -110,26 +110,16 @@ impl Replay {
         self.pid = event.pid;
         self.has_driver_layer |= event.layer == Some(Layer::Driver) && event.kind != Kind::Existing;
         let mut release = |release| self.trailing.push((event.ts_ns, release));
-        if (event.kind, event.layer, &change.removed) == (Kind::Free, Some(Layer::Pool), &None) {
-            release(Release::Unknown(event.size.unwrap_or(0)));
-        }
-        if event.kind != Kind::Unmap {
-            change.removed.iter().filter_map(|block| block.id).for_each(|id| release(Release::Block(id)));
-        }
+        let is_pool_free = (event.kind, event.layer) == (Kind::Free, Some(Layer::Pool));
         match (event.kind, event.address) {
-            (Kind::Unmap, Some(address)) => {
-                release(Release::Mapping(address));
-                change.removed.iter().filter_map(|page| page.id).for_each(|id| release(Release::Block(id)));
-            }
+            (Kind::Unmap, Some(address)) => release(Release::Mapping(address)),
             (Kind::Unreserve, Some(address)) => release(Release::Reservation(address)),
-            (Kind::Free, _) if event.layer == Some(Layer::Pool) => {
-                release(Release::Totals(
-                    place_of(event),
-                    event.api.clone(),
-                    [event.pool_allocated, event.pool_reserved],
-                ));
-            }
+            _ if is_pool_free && change.removed.is_none() => release(Release::Unknown(event.size.unwrap_or(0))),
             _ => {}
+        }
+        change.removed.iter().filter_map(|block| block.id).for_each(|id| release(Release::Block(id)));
+        if is_pool_free {
+            release(Release::Totals(place_of(event), event.api.clone(), [event.pool_allocated, event.pool_reserved]));
         }
         match event.kind {
             Kind::Gap => self.last_gap = event.seq,

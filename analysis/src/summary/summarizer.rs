@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use memscope_ledger::{Block, Change, Event, Kind, Layer, Ledger, Named as _, Notice, Process, Recording, Space, Text};
 
 use super::{gauge::LayerGauges, *};
-use crate::stacks::Stacks;
+use crate::{stacks::Stacks, sum};
 
 /// A long recording of a job that forks all the time could otherwise fill memory with these.
 const MAX_NOTICES: usize = 10_000;
@@ -162,10 +162,7 @@ impl Summarizer {
     pub fn progress(&self) -> Progress {
         let live = |wanted: Layer| {
             let gauges = self.accounts.values().filter(|account| !account.exited).flat_map(|account| &account.gauges);
-            gauges
-                .filter(|((.., layer), _)| *layer == wanted)
-                .map(|(_, gauges)| gauges.total.live)
-                .fold(0, u64::saturating_add)
+            sum(gauges.filter(|((.., layer), _)| *layer == wanted).map(|(_, gauges)| gauges.total.live))
         };
         let Summary { events, lost_events, .. } = self.summary;
         Progress { events, lost_events, pool_bytes: live(Layer::Pool), driver_bytes: live(Layer::Driver) }

@@ -6,7 +6,10 @@ use std::{
 };
 
 use super::*;
-use crate::format::{Bytes, Counted, Printable};
+use crate::{
+    format::{Bytes, Counted, Printable},
+    sum,
+};
 
 const TOP_LINES: usize = 10;
 const NOTICES_OF_A_KIND: usize = 3;
@@ -138,12 +141,12 @@ fn top_lines(f: &mut Formatter<'_>, layer: &LayerSummary) -> fmt::Result {
         writeln!(f)?;
     }
     if !rest.is_empty() {
-        let sum = |field: fn(&LineSummary) -> u64| rest.iter().map(field).fold(0, u64::saturating_add);
-        let (bytes, at_peak) = (Bytes(sum(|line| line.bytes)), Bytes(sum(|line| line.bytes_at_peak)));
+        let total = |field: fn(&LineSummary) -> u64| sum(rest.iter().map(field));
+        let (bytes, at_peak) = (Bytes(total(|line| line.bytes)), Bytes(total(|line| line.bytes_at_peak)));
         let others = Counted(rest.len() as u64, "more line");
-        writeln!(f, "    {bytes:>10} {at_peak:>10} {:>8}  ({others})", sum(|line| line.blocks))?;
+        writeln!(f, "    {bytes:>10} {at_peak:>10} {:>8}  ({others})", total(|line| line.blocks))?;
     }
-    match layer.parts.iter().map(|part| part.untraced_bytes).fold(0, u64::saturating_add) {
+    match sum(layer.parts.iter().map(|part| part.untraced_bytes)) {
         0 => Ok(()),
         untraced => {
             writeln!(f, "    {:>10} {:>10} {:>8}  (allocated before the attach, or in a gap)", Bytes(untraced), "", "")
